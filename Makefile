@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-torch lint bench bench-peers
+
+demo: $(VENV)/examples.installed
+	$(BIN)/python examples/lenet.py
+
+test: $(VENV)/examples,serving,test.installed
+	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -n 2
+	KERAS_BACKEND=jax $(BIN)/pytest -q -n 2
+
+test-torch: $(VENV)/test,torch.installed
+	KERAS_BACKEND=torch $(BIN)/pytest -q -n 2
+
+lint: $(VENV)/examples,serving,test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/examples.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-peers: $(VENV)/bench.installed bench
+
+# The name of the marker lists the extras to install.
+$(VENV)/%.installed: setup.cfg
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@

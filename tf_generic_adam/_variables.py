@@ -1,0 +1,38 @@
+"""Facts about a variable, be it a `keras.Variable` or a plain `tf.Variable`."""
+
+import keras
+import numpy as np
+
+from tf_generic_adam._types import Shape, Variable
+
+WEIGHT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+def path_of(variable: Variable) -> str:
+    return str(getattr(variable, "path", variable.name))
+
+
+def shape_of(variable: Variable) -> Shape:
+    return tuple(variable.shape)
+
+
+def dtype_of(variable: Variable) -> str:
+    dtype = variable.dtype
+    return str(getattr(dtype, "name", None) or keras.backend.standardize_dtype(dtype))
+
+
+def to_array(value: Variable) -> np.ndarray:
+    """A copy of a variable, a tensor or an array, in its own dtype."""
+    if isinstance(value, np.ndarray | np.generic):
+        return np.array(value)
+    dtype = dtype_of(value)
+    return np.asarray(keras.ops.convert_to_numpy(keras.ops.convert_to_tensor(value, dtype)), dtype)
+
+
+def working_dtype(variable: Variable) -> str:
+    return "float64" if dtype_of(variable) == "float64" else "float32"
+
+
+def is_overwritten(variable: Variable) -> bool:
+    """Whether the "gradient" is the variable's next value, as for Keras' float8 scales."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
