@@ -1,0 +1,7 @@
+"""What the example scripts share."""
+
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Or TensorFlow asks a cloud metadata server for credentials, and waits.
+os.environ.setdefault("NO_GCE_CHECK", "true")
