@@ -1,0 +1,39 @@
+import contextlib
+import os
+
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import keras  # noqa: E402
+import pytest  # noqa: E402
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    # Two devices, for `MirroredStrategy`.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+else:
+    collect_ignore = ["tensorflow_only"]
+
+
+@pytest.fixture(scope="session")
+def strategy():
+    """One for all tests: the collective keys of two such strategies collide."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture
+def float64():
+    """Lets the backend use float64, which JAX and PyTorch do not by default."""
+    before, context = keras.config.x64_mode(), contextlib.nullcontext()
+    if keras.backend.backend() == "jax":
+        import jax
+
+        context = jax.enable_x64(True)
+    else:
+        keras.config.set_x64_mode("explicit_x64")
+    with context:
+        yield
+    keras.config.set_x64_mode(before)

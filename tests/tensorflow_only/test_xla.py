@@ -1,0 +1,89 @@
+"""XLA runs the update, and compiles it once."""
+
+import gc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import small_model, train, value, variables
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+from tf_generic_adam import GenericAdam
+
+
+def kernels_run(action, folder):
+    """The profiler's record of what `action` executed."""
+    with tf.profiler.experimental.Profile(str(folder)):
+        action()
+    (trace,) = folder.rglob("*.xplane.pb")
+    space = xplane_pb2.XSpace.FromString(trace.read_bytes())
+    (host,) = [plane for plane in space.planes if plane.name == "/host:CPU"]
+    return {host.event_metadata[e.metadata_id].name for line in host.lines for e in line.events}
+
+
+@pytest.mark.parametrize("jit_compile", [True, False])
+@pytest.mark.parametrize("way", ["fit", "run_eagerly", "mirrored", "update_step"])
+def test_xla_runs_the_update(way, jit_compile, strategy, tmp_path):
+    with (strategy if way == "mirrored" else tf.distribute.get_strategy()).scope():
+        optimizer = GenericAdam(jit_compile=jit_compile)
+        model = small_model(optimizer, jit_compile=False, run_eagerly=way == "run_eagerly")
+    train(model, 1)
+
+    def action():
+        if way == "update_step":
+            optimizer.update_step(tf.ones(4), model.weights[1], 0.1)
+        else:
+            train(model, 1)
+
+    # Only XLA's compiler makes fusions.
+    assert any(name.endswith("_fusion") for name in kernels_run(action, tmp_path)) == jit_compile
+
+
+def traces(optimizer):
+    return sum(f.experimental_get_tracing_count() for f in optimizer._runtime.compiled.values())
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_new_steps_settings_and_row_counts_need_no_new_trace(lazy):
+    weights = variables([np.zeros((20_000, 8)), np.zeros((20_000, 8)), np.zeros(3)])
+    optimizer = GenericAdam(lazy=lazy, weight_decay=0.1)
+    counts = []
+    for rows in (3, 0, 100, 4500, 4999):
+        optimizer.learning_rate, optimizer.beta_1 = 1 / (rows + 1), 1 / (rows + 2)
+        sparse = tf.IndexedSlices(tf.ones((rows, 8)), tf.range(rows))
+        optimizer.apply([sparse, sparse, tf.ones(3)], weights)
+        counts.append(traces(optimizer))
+    assert set(counts) == {counts[0]}
+
+
+def test_optimizers_outlive_each_other():
+    for _ in range(2):
+        model = small_model(keras.optimizers.LossScaleOptimizer(GenericAdam(skip_nonfinite=True)))
+        train(model, 1)
+        assert int(model.optimizer.iterations) == 1
+        del model
+        gc.collect()
+
+
+def test_plain_tf_variables_past_two_to_the_31_steps():
+    x = tf.Variable([0.0, 0.0], constraint=lambda x: tf.maximum(x, [-1.0, -0.05]))
+    y, optimizer = tf.Variable(0.0), GenericAdam(0.1)
+    optimizer.iterations.assign(2**31 - 1)
+    step = tf.function(lambda: optimizer.apply_gradients([(tf.ones(2), x), (tf.ones(()), y)]))
+    step(), step()
+    np.testing.assert_allclose([*value(x), value(y)], [-0.2, -0.05, -0.2], rtol=1e-6)
+    assert int(optimizer.iterations) == 2**31 + 1
+
+
+def test_a_gradient_whose_shape_is_known_late():
+    weights, optimizer = variables([np.zeros(3), np.zeros(2**16)]), GenericAdam(0.1)
+
+    @tf.function(input_signature=[tf.TensorSpec(None), tf.TensorSpec([None])])
+    def step(*gradients):
+        optimizer.apply(gradients, weights)
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        step(tf.ones(3), tf.ones(1))
+    step(tf.ones(3), tf.ones(2**16))
+    np.testing.assert_allclose(np.concatenate([*map(value, weights)]), -0.1, rtol=1e-6)
