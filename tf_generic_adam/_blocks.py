@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from tf_generic_adam import _kernels
 from tf_generic_adam._backend import backend as xp
 from tf_generic_adam._backend.base import Runtime
 from tf_generic_adam._kernels import Inputs
@@ -14,11 +15,13 @@ from tf_generic_adam._types import Kernel, Rows, Shape, Tensor, Tensors, Variabl
 from tf_generic_adam._variables import dtype_of, is_overwritten, shape_of, working_dtype
 
 # Below this many values, copying a variable into a pack costs less than a call of its own.
-SMALL = 2**16
+SMALL = 2**15
 # A pack's temporaries stay a few megabytes, however many small variables there are.
 PACK_VALUES = 2**20
 # Each row of a pack belongs to one variable, so that its coefficients can be broadcast.
-ROW = 16
+ROW = 32
+# Assumed for a sparse gradient whose length is not known while tracing.
+USUAL_ROWS = 1024
 
 
 class Gradient(NamedTuple):
@@ -51,8 +54,10 @@ class Block:
         if not isinstance(own, Rows):
             return None if own is None else Gradient(own)
         own = Rows(own.indices, ops.cast(own.values, self.dtype))
-        count = own.indices.shape[0]
-        if self.overwritten or (count is not None and count * 4 >= self.shape[0]):
+        count = USUAL_ROWS if own.indices.shape[0] is None else own.indices.shape[0]
+        # Row by row, a value costs about 16 times what making it dense adds, and about 4
+        # times the whole dense update that a lazy one would otherwise be spared.
+        if self.overwritten or count * (4 if lazy else 16) >= self.shape[0]:
             return Gradient(_dense(own, self.shape), _touched(own, self.shape) if lazy else None)
         return Gradient(runtime.merged(own))
 
@@ -145,12 +150,27 @@ class Pack(Block):
         inputs: Inputs,
         jit: bool,
     ) -> Tensors:
+        columns = {
+            name: xp.take(value, inputs.owner) if len(value.shape) else value
+            for name, value in inputs.coefficients.items()
+        }
+        inputs = inputs._replace(coefficients=columns, owner=None)
+        if kernel is _kernels.step and self._only_adds(inputs):
+            change = runtime.run(kernel, stored, {}, inputs, jit=jit)["change"]
+            for variable, value in zip(separate["weights"], self._split(change), strict=True):
+                runtime.add(variable, value)
+            return {}
         joined = {name: self._join([*map(runtime.read, own)]) for name, own in separate.items()}
         results = runtime.run(kernel, stored, joined, inputs, jit=jit)
         for name in [name for name in separate if name in results]:
             for variable, value in zip(separate[name], self._split(results.pop(name)), strict=True):
                 runtime.write(variable, value)
         return results
+
+    def _only_adds(self, inputs: Inputs) -> bool:
+        """Whether a step can do without the weights, which saves joining them."""
+        same_dtype = dtype_of(self.first) == self.dtype and self.stored["root"].dtype != "float64"
+        return same_dtype and "shrink" not in inputs.coefficients
 
     def _join(self, tensors: Sequence[Tensor]) -> Tensor:
         zeros = {pad: ops.zeros([pad], dtype_of(tensors[0])) for pad in set(self.pads) - {0}}

@@ -18,10 +18,10 @@ from tf_generic_adam._variables import dtype_of
 class Inputs(NamedTuple):
     """All that a kernel reads beside the block's own state."""
 
-    # Scalars, and vectors with an entry for each of the optimizer's variables.
+    # Scalars, vectors with an entry for each variable, or columns with one for each row.
     coefficients: Tensors
-    # Which variable each row of the block belongs to.
-    owner: Tensor
+    # The block's entry in the vectors. A pack has columns instead.
+    owner: Tensor | None
     gradient: Tensor | None = None
     # Where the block may change, if not everywhere.
     mask: Tensor | None = None
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
         if name not in self.coefficients:
             return None
         value = ops.cast(self.coefficients[name], dtype)
-        return xp.take(value, self.owner) if len(value.shape) else value
+        return xp.take(value, self.owner) if len(value.shape) == 1 else value
 
     def scaled_gradient(self, dtype: str) -> Tensor:
         gradient, gain = ops.cast(self.gradient, dtype), self.coefficient("gain", dtype)
@@ -50,18 +50,17 @@ def on_block(function: Callable[[Tensors, Inputs], Tensors]) -> Kernel:
     """A kernel whose state is `stored` in variables or `joined` from several."""
 
     def kernel(stored: Tensors, joined: Tensors, inputs: Inputs) -> Tensors:
-        state = stored | joined
         if inputs.rows is None:
-            return function(state, inputs)
-        rows = function({name: xp.take(x, inputs.rows) for name, x in state.items()}, inputs)
-        return {name: xp.put(state[name], inputs.rows, x) for name, x in rows.items()}
+            return function(stored | joined, inputs)
+        rows = function({name: xp.take(x, inputs.rows) for name, x in stored.items()}, inputs)
+        return {name: xp.put(stored[name], inputs.rows, x) for name, x in rows.items()}
 
     return kernel
 
 
 @on_block
 def step(state: Tensors, inputs: Inputs) -> Tensors:
-    """Moves the moments, then the weights."""
+    """Moves the moments, then the weights. Without weights, it returns their "change"."""
     dtype = _working_dtype(state)
     gradient = inputs.scaled_gradient(dtype)
     if (bound := inputs.coefficient("clipvalue", dtype)) is not None:
@@ -87,14 +86,12 @@ def step(state: Tensors, inputs: Inputs) -> Tensors:
         inputs.coefficient("correction", dtype),
         inputs.coefficient("epsilon", dtype),
     )
-    weights = _rule.descend(
-        _read(state, "weights", dtype),
-        ops.cast(new["momentum"], dtype),
-        divisor,
-        inputs.coefficient("rate", dtype),
-        inputs.coefficient("shrink", dtype),
-    )
-    return new | _write(state, "weights", weights, inputs)
+    weights = _read(state, "weights", dtype) if "weights" in state else None
+    rate, shrink = inputs.coefficient("rate", dtype), inputs.coefficient("shrink", dtype)
+    change = _rule.change(ops.cast(new["momentum"], dtype), divisor, rate, shrink, weights)
+    if weights is None:
+        return new | {"change": inputs.masked(change, xp.zeros_like(change))}
+    return new | _write(state, "weights", weights + change, inputs)
 
 
 @on_block
@@ -141,9 +138,9 @@ def accumulate_maximum(state: Tensors, inputs: Inputs) -> Tensors:
 
 @on_block
 def squares(state: Tensors, inputs: Inputs) -> Tensors:
-    """Σ g², for each entry of `inputs.owner`."""
+    """Σ g², of the block or of each row of a pack."""
     gradient = inputs.scaled_gradient(_working_dtype({"gradient": inputs.gradient}))
-    if len(inputs.owner.shape):
+    if inputs.owner is None:
         return {"squares": xp.sum(gradient * gradient, 1)}
     return {"squares": xp.sum(gradient * gradient)[None]}
 
@@ -159,7 +156,8 @@ def _read(state: Tensors, name: str, dtype: str) -> Tensor:
 
 
 def _write(state: Tensors, name: str, value: Tensor, inputs: Inputs) -> Tensors:
-    value = _rounding.saturate(value, dtype_of(state[name]))
+    if dtype_of(value) != dtype_of(state[name]):
+        value = _rounding.saturate(value, dtype_of(state[name]))
     new = {}
     if (master := f"{name}_master") in state:
         value = new[master] = inputs.masked(value, state[master])

@@ -55,10 +55,12 @@ def denominator(root: Tensor, correction: Tensor, epsilon: Tensor) -> Tensor:
     return root * correction + epsilon
 
 
-def descend(
-    weights: Tensor, momentum: Tensor, divisor: Tensor, rate: Tensor, shrink: Tensor | None
+def change(
+    momentum: Tensor, divisor: Tensor, rate: Tensor, shrink: Tensor | None, weights: Tensor | None
 ) -> Tensor:
-    """The new weights, where `rate` is α / B1 and `shrink` is α·decay."""
-    limit = largest(dtype_of(weights))
-    step = rate * xp.clip(xp.where(divisor == 0.0, 0.0, momentum / divisor), -limit, limit)
-    return weights - (step if shrink is None else step + shrink * weights)
+    """What to add to the weights, where `rate` is α / B1 and `shrink` is α·decay."""
+    # Less than half the spacing of the largest number, so that no weight can overflow.
+    info = ml_dtypes.finfo(dtype_of(momentum))
+    limit = float(info.max * (info.eps / 8))
+    step = -rate * xp.clip(xp.where(divisor == 0.0, 0.0, momentum / divisor), -limit, limit)
+    return xp.clip(step if shrink is None else step - shrink * weights, -limit, limit)

@@ -14,7 +14,7 @@ from tf_generic_adam._backend.base import Runtime
 from tf_generic_adam._blocks import Block, Gradient
 from tf_generic_adam._settings import LIVE, is_schedule
 from tf_generic_adam._state import State, headroom
-from tf_generic_adam._types import Kernel, Rows, Tensor, Tensors, Variable
+from tf_generic_adam._types import Kernel, Rows, Tensor, Tensors
 from tf_generic_adam._variables import is_overwritten
 
 _STEPPED = ("weights", "weights_master", "momentum", "root", "peak")
@@ -98,11 +98,12 @@ class Update:
             self._constrain(batch.active)
             if options.use_ema:
                 self._average()
-            self._count(options.iterations, 1)
+            self.runtime.add(options.iterations, 1)
 
         if options.skip_nonfinite:
             finite = xp.all(xp.isfinite(norms))
-            self._count(options.skipped_updates, ~finite)
+            skipped = options.skipped_updates
+            self.runtime.add(skipped, ops.cast(~finite, skipped.dtype))
             self._when(finite, update)
         else:
             update()
@@ -230,9 +231,6 @@ class Update:
             if not block.overwritten:
                 self._run(block, _kernels.adopt_average, _AVERAGED, {})
 
-    def _count(self, counter: Variable, amount: Any) -> None:
-        self.runtime.write(counter, self.runtime.read(counter) + ops.cast(amount, counter.dtype))
-
     def _run(self, block: Block, kernel: Kernel, *args: Any) -> None:
         block.run(self.runtime, kernel, *args, jit=self.options.jit_compile)
 
@@ -246,7 +244,7 @@ def _per_variable(state: Tensors, given: Tensors, bias_correction: bool) -> Tens
         logs = xp.where(given["active"][:, None], logs, 0.0)
     logs = state["log_products"] + logs
     biases = _rule.bias(logs) if bias_correction else xp.ones_like(logs)
-    first, second = biases[:, 0], biases[:, 1]
+    first, second = ops.unstack(biases, axis=1)
     rate = given["learning_rate"] * given["factors"]
     result = {"log_products": logs, "rate": rate / first, "correction": 1.0 / xp.sqrt(second)}
     if "decays" in given:

@@ -165,6 +165,6 @@ class GenericAdam(Persistent):
             ordered = [by_position.get(i) for i in range(len(state.weights))]
             action(Update(self, state, runtime), ordered)
 
-        if not self._traced:
-            self._traced = self._runtime.is_traced(self._runtime.read(self.iterations) + 0)
+        if self._runtime.is_tracing(self.iterations):
+            self._traced = True
         self._runtime.on_each_copy(update, gradients, variables)

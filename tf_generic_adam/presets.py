@@ -100,4 +100,5 @@ def fixed_horizon(
         least = theta / (1 - max(0.25, beta**2))
         why = f"so that θ = 1 − theta/total_steps is at least ¼ and above beta_1² ({theta=})"
         _checks.refuse("total_steps", total_steps, f"above {least:.4g}, {why}")
-    return GenericAdam(rate / steps**0.5, **(_PAPER_FORM | {"beta_2": 1 - theta / steps} | kwargs))
+    settings: dict[str, Any] = _PAPER_FORM | {"beta_2": 1 - theta / steps} | kwargs
+    return GenericAdam(rate / steps**0.5, **settings)

@@ -9,7 +9,7 @@ from reference import Reference, Sparse
 
 from tf_generic_adam import GenericAdam
 
-SHAPE = (3000, 64)
+SHAPE = (20_000, 64)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -31,8 +31,8 @@ def test_any_number_of_rows(mode, lazy):
     if mode != "eager":
         signature = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 64])]
         step = tf.function(step, input_signature=signature, jit_compile=mode == "xla")
-    for count in (1, 700, 0, 5000):
-        rows = Sparse(random.randint(3000, size=count), random.normal(size=(count, 64)))
+    for count in (1, 1200, 0, 30_000):
+        rows = Sparse(random.randint(SHAPE[0], size=count), random.normal(size=(count, 64)))
         step(tf.constant(rows.indices), tf.constant(rows.values, tf.float32))
         reference.apply([rows])
         assert_close(weights, reference.x)
@@ -45,7 +45,7 @@ def test_sparse_equals_dense_in_16_bits(dtype, state_dtype):
             variables([np.ones(SHAPE)], dtype),
             GenericAdam(state_dtype=state_dtype),
         )
-        for indices in ([5, 5, 7], [7, 2999, 0], [1, 2, 3]):
+        for indices in ([5, 5, 7], [7, 19_999, 0], [1, 2, 3]):
             rows = native(Sparse(indices, np.full((3, 64), 0.375)), SHAPE, dtype)
             optimizer.apply([rows if sparse else tf.convert_to_tensor(rows)], weights)
         return weights
@@ -61,7 +61,7 @@ def test_repeated_rows_are_summed_before_clipping(clip, rows):
     assert value(weights[0])[0] == pytest.approx(-0.5)
 
 
-@pytest.mark.parametrize("index", [-1, 3000])
+@pytest.mark.parametrize("index", [-1, 20_000])
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 def test_a_row_out_of_range_changes_nothing(index, wrap):
     weights, optimizer = variables([np.zeros(3), np.zeros(SHAPE)]), GenericAdam()
@@ -71,7 +71,7 @@ def test_a_row_out_of_range_changes_nothing(index, wrap):
     def step(indices):
         optimizer.apply([tf.ones(3), tf.IndexedSlices(tf.ones((2, 64)), indices)], weights)
 
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"w1 must be in \[0, 3000\)"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"w1 must be in \[0, 20000\)"):
         wrap(step)(tf.constant([0, index]))
     assert_same(weights + optimizer.variables, before)
 

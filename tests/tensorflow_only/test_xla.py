@@ -41,18 +41,19 @@ def test_xla_runs_the_update(way, jit_compile, strategy, tmp_path):
 
 
 def traces(optimizer):
-    return sum(f.experimental_get_tracing_count() for f in optimizer._runtime.compiled.values())
+    compiled = [f for (_, jit, *_), f in optimizer._runtime.compiled.items() if jit]
+    return sum(f.experimental_get_tracing_count() for f in compiled)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_new_steps_settings_and_row_counts_need_no_new_trace(lazy):
-    weights = variables([np.zeros((20_000, 8)), np.zeros((20_000, 8)), np.zeros(3)])
+    weights = variables([np.zeros((200_000, 8)), np.zeros(3)])
     optimizer = GenericAdam(lazy=lazy, weight_decay=0.1)
     counts = []
-    for rows in (3, 0, 100, 4500, 4999):
+    for rows in (3, 0, 100, 4500, 9000):
         optimizer.learning_rate, optimizer.beta_1 = 1 / (rows + 1), 1 / (rows + 2)
         sparse = tf.IndexedSlices(tf.ones((rows, 8)), tf.range(rows))
-        optimizer.apply([sparse, sparse, tf.ones(3)], weights)
+        optimizer.apply([sparse, tf.ones(3)], weights)
         counts.append(traces(optimizer))
     assert set(counts) == {counts[0]}
 

@@ -1,7 +1,7 @@
 """The runtime of a backend with one copy of each variable and no in-place compilation."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import keras
@@ -22,7 +22,7 @@ class Runtime:
     packs = False
 
     def __init__(self) -> None:
-        self.compiled: dict[tuple[Kernel, bool], Kernel] = {}
+        self.compiled: dict[Hashable, Kernel] = {}
 
     # Building
 
@@ -53,6 +53,10 @@ class Runtime:
         """Whether `value` stands for a tensor in a function that is being compiled."""
         return False
 
+    def is_tracing(self, variable: Variable) -> bool:
+        """Whether `variable` is being read by a function that is being compiled."""
+        return self.is_traced(variable.value)
+
     def as_gradient(self, gradient: Any, dtype: str) -> Tensor | Rows:
         """A user's gradient as a tensor or as rows. Python numbers are read as `dtype`."""
         if isinstance(gradient, keras.Variable):
@@ -82,14 +86,18 @@ class Runtime:
     def write(self, variable: Variable, value: Tensor) -> None:
         variable.assign(value)
 
+    def add(self, variable: Variable, value: Tensor) -> None:
+        variable.assign(variable.value + value)
+
     def run(self, kernel: Kernel, variables: dict[str, Variable], *args: Any, jit: bool) -> Tensors:
         """Calls `kernel(values of variables, *args)` and writes back the entries it returns.
 
         Returns the entries that name no variable.
         """
-        if (kernel, jit) not in self.compiled:
-            self.compiled[kernel, jit] = self.compile(kernel, jit)
-        return self.call(self.compiled[kernel, jit], variables, args)
+        key = (kernel, jit, *(tuple(variable.shape) for variable in variables.values()))
+        if key not in self.compiled:
+            self.compiled[key] = self.compile(kernel, jit)
+        return self.call(self.compiled[key], variables, args)
 
     def compile(self, kernel: Kernel, jit: bool) -> Kernel:
         return kernel

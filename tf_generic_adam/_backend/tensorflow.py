@@ -15,7 +15,7 @@ from tf_generic_adam._types import Kernel, Rows, Tensor, Tensors, Variable
 from tf_generic_adam._variables import is_overwritten, path_of, working_dtype
 
 # Sparse rows reach XLA in chunks of this many values, so their number never recompiles it.
-CHUNK_VALUES = 2**15
+CHUNK_VALUES = 2**16
 
 abs, sqrt, log1p, expm1, isfinite = tf.abs, tf.sqrt, tf.math.log1p, tf.math.expm1, tf.math.is_finite
 maximum, right_shift, bitcast, take = tf.maximum, tf.bitwise.right_shift, tf.bitcast, tf.gather
@@ -179,6 +179,15 @@ class Runtime(base.Runtime):
     def write(self, variable: Variable, value: Tensor) -> None:
         self._local(variable).assign(value, read_value=False)
 
+    def constant(self, array: Any) -> Tensor:
+        return tf.constant(array)
+
+    def is_tracing(self, variable: Variable) -> bool:
+        return not tf.executing_eagerly()
+
+    def add(self, variable: Variable, value: Tensor) -> None:
+        self._local(variable).assign_add(value, read_value=False)
+
     def compile(self, kernel: Kernel, jit: bool) -> Kernel:
         in_place = functools.partial(super().call, kernel)
 
@@ -186,7 +195,8 @@ class Runtime(base.Runtime):
             return in_place(variables, args)
 
         # Variables are arguments, so that those of one shape share one compiled function.
-        return tf.function(generic_adam, jit_compile=jit or None, autograph=False)
+        function = tf.function(generic_adam, jit_compile=jit or None, autograph=False)
+        return function if jit else generic_adam
 
     def call(self, kernel: Kernel, variables: dict[str, Variable], args: Sequence[Any]) -> Tensors:
         return kernel({name: self._local(v) for name, v in variables.items()}, args)

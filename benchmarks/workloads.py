@@ -1,0 +1,34 @@
+"""The shapes of the variables that are updated."""
+
+import keras
+import numpy as np
+
+from examples.common import models
+
+Shapes = list[tuple[int, ...]]
+
+
+def _of(model: keras.Model) -> Shapes:
+    return [tuple(variable.shape) for variable in model.trainable_variables]
+
+
+def _transformer_xl() -> Shapes:
+    """The 16 layers of the base model, without its embeddings."""
+    attention = [(410, 1230), (410, 410), (410, 410), (410,), (410,)]
+    return 16 * (attention + [(410, 2100), (2100,), (2100, 410), (410,), (410,), (410,)])
+
+
+def small(count: int) -> Shapes:
+    """Vectors and matrices of up to 1,600 values, nearly all of different shapes."""
+    sizes = np.random.RandomState(0).randint(8, 41, size=(count, 2)).tolist()
+    return [(a, b) if i % 2 else (a * b,) for i, (a, b) in enumerate(sizes)]
+
+
+WORKLOADS = {
+    "LeNet": lambda: _of(models.lenet((28, 28, 1), 10)),
+    "ResNet-18": lambda: _of(models.resnet18((32, 32, 3), 100)),
+    "ResNet-50": lambda: _of(keras.applications.ResNet50(weights=None)),
+    "Transformer-XL": _transformer_xl,
+    "MobileNetV2": lambda: _of(keras.applications.MobileNetV2(weights=None)),
+    "500 small": lambda: small(500),
+}
