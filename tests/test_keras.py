@@ -124,8 +124,17 @@ def test_swap_ema_weights():
 
 def test_fit_that_ends_before_the_first_update_keeps_the_weights():
     model = small_model(GenericAdam(use_ema=True, gradient_accumulation_steps=5))
-    train(model, 2)
-    assert_close(model.weights, small_model().get_weights(), 0)
+    data, swap = batches(1), keras.callbacks.SwapEMAWeights()
+    history = train(model, 2, validation_data=data, callbacks=[swap])
+    assert_close(model.weights, small_model().get_weights())
+    assert history.history["val_loss"][0] == pytest.approx(model.evaluate(*data, verbose=0))
+
+
+def test_model_that_is_built_by_its_first_step():
+    model = keras.Sequential([keras.layers.Dense(4, kernel_initializer="zeros") for _ in range(2)])
+    model.compile(GenericAdam(0.1, use_ema=True, initial_accumulator_value=1e-30), "mse")
+    train(model, 1)
+    np.testing.assert_allclose(abs(value(model.weights[-1])), 0.1, rtol=1e-5)
 
 
 def test_multi_optimizer():

@@ -73,7 +73,8 @@ class Persistent(Configurable):
         """Sets the state to the values of another `GenericAdam`'s `variables`, or raises."""
         if self._state is None:
             raise ValueError(
-                "`set_weights()` needs a built optimizer. Call `optimizer.build(variables)` first."
+                "You are calling `set_weights()` on an optimizer that has not yet been built. "
+                "Call `optimizer.build(trainable_variables)` first."
             )
         named = self._named()
         if len(weights) != len(named):

@@ -9,7 +9,7 @@ from tf_generic_adam import _blocks
 from tf_generic_adam._backend import backend
 from tf_generic_adam._backend.base import Runtime
 from tf_generic_adam._keras_private import Slice, layout_of
-from tf_generic_adam._types import Shape, Variable
+from tf_generic_adam._types import Shape, Tensor, Variable
 from tf_generic_adam._variables import dtype_of, is_overwritten, path_of, shape_of, working_dtype
 
 Arrays = dict[str, np.ndarray]
@@ -87,7 +87,6 @@ class State:
                 slots |= {(i, name): v for i, v in zip(block.members, own, strict=True)}
         self.named |= {f"{i}.{name}": slots[i, name] for i, name in sorted(slots)}
         self.averages = [slots.get((i, "average")) for i in range(len(weights))]
-        self._start_averages()
 
     def _add(
         self, name: str, shape: Shape, dtype: str | None, fill: float = 0.0, **where: Any
@@ -121,17 +120,14 @@ class State:
         parts = zip(block.starts, block.shapes, labels, strict=True)
         return [Slice(whole, *part, self.runtime.initialize) for part in parts]
 
-    def _start_averages(self) -> None:
-        # Callbacks may swap an average into the model before the first update has set it.
-        for average, weight in zip(self.averages, self.weights, strict=True):
-            if average is not None:
-                self.runtime.initialize(average, self.runtime.read(weight))
+    def started(self, runtime: Runtime) -> Tensor:
+        """Whether there has been an update. The step cannot tell, since users assign it."""
+        return ~backend.all(runtime.read(self.named["log_products"]) == 0.0)
 
     def assign(self, arrays: Arrays) -> None:
         """Sets the state to `arrays`, by name. What they lack starts afresh."""
         for variable, fill in self._fills:
             self._fill(variable, fill)
-        self._start_averages()
         for name, variable in self.named.items():
             if name in arrays and not isinstance(variable, Slice):
                 self.runtime.initialize(variable, arrays[name])

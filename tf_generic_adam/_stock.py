@@ -44,7 +44,5 @@ def translate(stock: dict[str, Any], options: Any) -> SavedState:
                 value = np.sqrt(value)
             elif name == "accumulator" and "momentum" in slots:
                 value = value / headroom(length)
-            elif name == "average" and not stock["calls"]:
-                value = to_array(variable)
             arrays[f"{i}.{name}"] = np.asarray(value, slot.dtype)
     return SavedState(arrays, describe(variables), window_length=length if window else None)

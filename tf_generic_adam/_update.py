@@ -44,6 +44,9 @@ class Update:
 
     def apply(self, gradients: Sequence[Any]) -> None:
         scale, calls = self.options.loss_scale_factor, self.options.gradient_accumulation_steps
+        if self.options.use_ema and (calls or self.options.skip_nonfinite):
+            # A callback may swap the averages into the model before the first update.
+            self._when(~self.state.started(self.runtime), lambda: self._average(_wide(1.0)))
         batch = self._batch(gradients)
         if scale or calls:
             batch = batch._replace(gain=_wide(1 / ((scale or 1) * headroom(calls or 1))))
@@ -94,10 +97,14 @@ class Update:
         norms = self._norms(batch) if measure else None
 
         def update() -> None:
+            started = self.state.started(self.runtime) if options.use_ema else None
             self._step(self._clip(batch, norms), None)
             self._constrain(batch.active)
             if options.use_ema:
-                self._average()
+                self._average(xp.where(started, self._live()["ema_momentum"], 1.0))
+                if period := options.ema_overwrite_frequency:
+                    due = (self.runtime.read(options.iterations) + 1) % period == 0
+                    self._when(due, self._adopt_averages)
             self.runtime.add(options.iterations, 1)
 
         if options.skip_nonfinite:
@@ -184,8 +191,7 @@ class Update:
 
     def settings(self, step: Tensor, learning_rate: Any = None) -> Tensors:
         """The rate and the live settings at `step`. Betas are given as their complements."""
-        numbers = self.runtime.read(self.options._live_numbers)
-        now = dict(zip(LIVE, xp.unstack(numbers), strict=True))
+        now = self._live()
         for name in ("beta_1", "beta_2"):
             if is_schedule(beta := getattr(self.options, name)):
                 rest = _wide(schedules.complement_of(beta, step))
@@ -199,6 +205,10 @@ class Update:
         elif learning_rate is None:
             rate = self.runtime.read(rate)
         return now | {"learning_rate": _wide(rate)}
+
+    def _live(self) -> Tensors:
+        numbers = self.runtime.read(self.options._live_numbers)
+        return dict(zip(LIVE, xp.unstack(numbers), strict=True))
 
     def _origins(self) -> np.ndarray:
         """For each variable, what turns a place in its block into a number of its own."""
@@ -216,15 +226,10 @@ class Update:
                     new = new if active is None else xp.where(active[i], new, old)
                     self.runtime.write(weight, new)
 
-    def _average(self) -> None:
-        step = self.runtime.read(self.options.iterations)
-        rest = self.runtime.read(self.options._live_numbers)[list(LIVE).index("ema_momentum")]
-        coefficients = {"ema_momentum": xp.where(step == 0, 1.0, rest)}
+    def _average(self, complement: Tensor) -> None:
         for block in self.state.blocks:
             if not block.overwritten:
-                self._run(block, _kernels.average, _AVERAGED, coefficients)
-        if period := self.options.ema_overwrite_frequency:
-            self._when((step + 1) % period == 0, self._adopt_averages)
+                self._run(block, _kernels.average, _AVERAGED, {"ema_momentum": complement})
 
     def _adopt_averages(self) -> None:
         for block in self.state.blocks:

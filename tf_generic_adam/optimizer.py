@@ -142,9 +142,9 @@ class GenericAdam(Persistent):
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """With `use_ema`, sets the variables to their moving averages."""
         if self.use_ema and self._state is not None:
+            started = self._state.started(self._runtime)
             for variable, i in zip(var_list, self._positions(var_list), strict=True):
                 if (average := self._state.averages[i]) is not None:
-                    started = self._runtime.read(self.iterations) > 0
                     value = self._runtime.read(average), self._runtime.read(variable)
                     self._runtime.initialize(variable, backend.where(started, *value))
 
