@@ -1,0 +1,61 @@
+"""The launcher, with scripts that start no server."""
+
+import os
+import signal
+import time
+
+import pytest
+from scripts import Launch, is_running, run
+
+PREAMBLE = """import json, os, socket, subprocess, sys, time
+job, index = json.loads(os.environ["TF_CONFIG"])["task"].values()
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        (tmp_path / "a script.py").write_text(PREAMBLE + body)
+        return tmp_path / "a script.py"
+
+    return write
+
+
+def test_labels_arguments_namespace_and_the_slowest_worker(script):
+    body = "time.sleep(index); print(sys.argv[1:], os.readlink('/proc/self/ns/net'))"
+    output = Launch("--workers=2", "--", script(body), "--ps=3", "$HOME; x").finish()
+    for index in range(2):
+        assert f"[worker {index}] ['--ps=3', '$HOME; x'] net:" in output
+    assert os.readlink("/proc/self/ns/net") not in output
+
+
+def test_returns_the_chiefs_code(script):
+    Launch("--ps=1", script("sys.exit(7) if job == 'chief' else time.sleep(200)")).finish(7)
+
+
+def test_another_workers_failure_is_not_success(script):
+    Launch("--workers=2", script("sys.exit(5 * index)")).finish(5)
+
+
+def test_restarts_are_bounded(script):
+    body = "sys.exit(3) if job == 'worker' else time.sleep(200)"
+    launch = Launch("--workers=1", "--ps=1", "--max_restarts=2", script(body))
+    launch.finish(3)
+    assert len(launch.pids("worker 0")) == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_leaves_no_process_behind(script, number):
+    body = "print('child', subprocess.Popen(['sleep', '200']).pid); time.sleep(200)"
+    launch = Launch("--workers=1", script(body)).until("] child")
+    launch.process.send_signal(number)
+    child = int(launch.finish(128 + number).partition("] child")[2].split()[0])
+    time.sleep(0.2)
+    assert not is_running(child)
+
+
+def test_stops_where_it_cannot_confine(script):
+    path, bare = script("print('ran')"), os.environ | {"PATH": ""}
+    refused = run("-m", "tf_generic_adam.launch", path, env=bare, check=False)
+    assert refused.returncode and "--allow_open_ports" in refused.stderr and not refused.stdout
+    assert "ran" in run("-m", "tf_generic_adam.launch", "--allow_open_ports", path, env=bare).stdout

@@ -1,0 +1,150 @@
+"""One worker's share of a round, as a pure function whose results need only be summed."""
+
+import functools
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_generic_adam.distribute import _loss_terms, _private
+from tf_generic_adam.distribute._feeds import batch_size
+
+# Added to a seed for each worker, so that their random masks differ.
+_SEED_STRIDE = 15_485_863
+
+
+class Results(NamedTuple):
+    """Each by the position of its variable. What the share left alone is absent."""
+
+    gradients: dict[int, Any]
+    # New values of non-trainable variables, such as batch statistics and seeds.
+    states: dict[int, tf.Tensor]
+    # Increases of the metrics' variables.
+    metrics: dict[int, tf.Tensor]
+
+
+class Share:
+    def __init__(self, model: keras.Model, training: bool, element_spec: Any) -> None:
+        self.model, self.training = model, training
+        self.variables = state_of(model)
+        trainable = {id(variable) for variable in model.trainable_variables if training}
+        self._trained = [i for i, v in enumerate(self.variables) if id(v) in trainable]
+        values = [tf.TensorSpec(v.shape, v.dtype) for v in self.variables]
+        traced = tf.function(self._divisors, autograph=False)
+        self._has_divisors = bool(traced.get_concrete_function(values, element_spec).outputs)
+        self.compute = self._compute
+        if model.jit_compile:
+            self.compute = tf.function(self._compute, jit_compile=True, autograph=False)
+
+    def counts(self, values: list[tf.Tensor], batch: Any) -> tf.Tensor:
+        """The number of examples, and the divisor of each loss that has one of its own."""
+        divisors = self._divisors(values, batch) if self._has_divisors else []
+        return tf.stack([tf.cast(batch_size(batch), tf.float64), *divisors])
+
+    def _divisors(self, values: list[tf.Tensor], batch: Any) -> list[tf.Tensor]:
+        # Masks come out of the model. TensorFlow prunes whatever they do not depend on.
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        found = []
+
+        def record(loss: keras.Loss, *args: Any) -> tf.Tensor:
+            found.append(_loss_terms.divisor(loss, *args))
+            return tf.zeros((), loss.dtype)
+
+        with self._scope(values), _private.as_one_process():
+            y_pred = _private.forward(self.model, x, training=False)
+            with _private.loss_terms_through(self.model, record):
+                _private.compute_loss(self.model, x, y, y_pred, weights, training=self.training)
+        return [divisor for divisor in found if divisor is not None]
+
+    def _scope(self, values: list[tf.Tensor]) -> keras.StatelessScope:
+        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in self.model.metrics_variables]
+        mapping = [*zip(self.variables, values, strict=True), *zeros]
+        return keras.StatelessScope(mapping, collect_losses=True)
+
+    def _compute(
+        self,
+        values: list[tf.Tensor],
+        batch: Any,
+        totals: tf.Tensor,
+        worker: tf.Tensor,
+        loss_scale: tf.Tensor,
+    ) -> Results:
+        """`values` are those of `variables`, and `totals` the sum of all workers' `counts`."""
+        model, count = self.model, batch_size(batch)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        examples, *divisors = tf.unstack(totals)
+        fraction = tf.math.divide_no_nan(tf.cast(count, tf.float64), examples)
+        term = functools.partial(_loss_terms.reweighted, fraction=fraction, totals=iter(divisors))
+        values = [_own(v, value, worker) for v, value in zip(self.variables, values, strict=True)]
+        sources = {i: values[i] for i in self._trained}
+
+        with self._scope(values) as scope:
+            known, before = (
+                set(scope.state_mapping),
+                [*map(scope.get_current_value, self.variables)],
+            )
+            with tf.GradientTape() as tape:
+                tape.watch(sources)
+                y_pred = _private.forward(model, x, self.training)
+                with _private.as_one_process(), _private.loss_terms_through(model, term):
+                    loss = _private.compute_loss(
+                        model, x, y, y_pred, weights, training=self.training
+                    )
+                objective = loss * tf.cast(fraction * loss_scale, loss.dtype)
+            with _private.as_one_process():
+                self._track_losses(loss, count)
+                model.compute_metrics(x, y, y_pred, sample_weight=weights)
+        if set(scope.state_mapping) != known:
+            raise ValueError(
+                "`distribute.fit` cannot honour a model that assigns to a variable which none of "
+                "its layers or metrics holds. Make it a weight of a layer."
+            )
+        gradients = tape.gradient(objective, sources) if sources else {}
+        after = [*map(scope.get_current_value, self.variables)]
+        results = Results(
+            {i: gradient for i, gradient in gradients.items() if gradient is not None},
+            {
+                i: _part(new, fraction, worker)
+                for i, new in enumerate(after)
+                if new is not before[i]
+            },
+            dict(enumerate(map(scope.get_current_value, model.metrics_variables))),
+        )
+        return _zero_unless(count > 0, results)
+
+    def _track_losses(self, loss: tf.Tensor, count: tf.Tensor) -> None:
+        whole, *outputs = _private.loss_trackers(self.model)
+        # Keras gives an output's loss the weight 1 when the batch size is not static.
+        for tracker, value in [(whole, loss), *((output, output.result()) for output in outputs)]:
+            tracker.reset_state()
+            tracker.update_state(value, sample_weight=count)
+
+
+def state_of(model: keras.Model) -> list[keras.Variable]:
+    """All that a model reads, but for its metrics."""
+    skipped = {id(variable) for variable in model.metrics_variables}
+    variables = [*model.variables, _private.global_seed_generator().state]
+    return list({id(v): v for v in variables if id(v) not in skipped}.values())
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
+def _own(variable: keras.Variable, value: tf.Tensor, worker: tf.Tensor) -> tf.Tensor:
+    if not is_seed(variable):
+        return value
+    return value + tf.cast(worker, value.dtype) * tf.constant([_SEED_STRIDE, 0], value.dtype)
+
+
+def _part(value: tf.Tensor, fraction: tf.Tensor, worker: tf.Tensor) -> tf.Tensor:
+    """Statistics are averaged over the workers. Counters and seeds follow the first."""
+    return value * tf.cast(fraction if value.dtype.is_floating else worker == 0, value.dtype)
+
+
+def _zero_unless(condition: tf.Tensor, results: Results) -> Results:
+    """The statistics of an empty batch are NaN, which a weight of zero does not cure."""
+    flat = tf.nest.flatten(results)
+    dense = {i: x for i, x in enumerate(flat) if isinstance(x, tf.Tensor) and x.dtype.is_floating}
+    dense = tf.cond(condition, lambda: dense, lambda: tf.nest.map_structure(tf.zeros_like, dense))
+    return tf.nest.pack_sequence_as(results, [dense.get(i, x) for i, x in enumerate(flat)])

@@ -1,0 +1,95 @@
+"""Chooses the strategy."""
+
+import os
+import weakref
+
+import tensorflow as tf
+
+from tf_generic_adam import _checks
+from tf_generic_adam.distribute import _private
+from tf_generic_adam.distribute._cluster import Cluster
+
+DEFAULT_TIMEOUT = 300.0
+_clusters: weakref.WeakKeyDictionary[tf.distribute.Strategy, Cluster] = weakref.WeakKeyDictionary()
+
+
+def get_strategy(
+    cpu_replicas: int | None = None, *, timeout: float | None = None
+) -> tf.distribute.Strategy:
+    """The strategy that `TF_CONFIG` describes. Call it before any other use of TensorFlow.
+
+    Without `TF_CONFIG` this is a `MirroredStrategy`, with workers alone a
+    `MultiWorkerMirroredStrategy`, and with ps tasks a `ParameterServerStrategy`. There, worker
+    and ps tasks serve inside this call and never return.
+
+    >>> get_strategy(cpu_replicas=2).num_replicas_in_sync
+    2
+
+    Args:
+        cpu_replicas: Without `TF_CONFIG`, mirror over this many logical CPUs, not the GPUs.
+        timeout: Seconds to wait for other tasks, here and in each round of `fit`. The default
+            is the environment's `GENERIC_ADAM_TIMEOUT`, or 300.
+    """
+    if cpu_replicas is not None:
+        _checks.integer("cpu_replicas", cpu_replicas, 1, ", or None")
+    cluster = Cluster.parse(os.environ.get("TF_CONFIG", ""), _timeout(timeout))
+    if cluster is None:
+        return _mirrored(cpu_replicas)
+    spec = tf.train.ClusterSpec(cluster.jobs)
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if "ps" not in cluster.jobs:
+        _private.leave_timeouts_to_us()
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        cluster.wait_for()
+    elif cluster.is_chief:
+        cluster.wait_for()
+        strategy = cluster.within_timeout(lambda: tf.distribute.ParameterServerStrategy(resolver))
+    else:
+        tf.distribute.Server(spec, cluster.job, cluster.index, protocol="grpc").join()
+        raise SystemExit
+    _clusters[strategy] = cluster
+    return strategy
+
+
+def is_chief() -> bool:
+    """Whether this process should write files. All workers of a multi-worker run go on.
+
+    >>> is_chief()
+    True
+    """
+    cluster = Cluster.parse(os.environ.get("TF_CONFIG", ""), DEFAULT_TIMEOUT)
+    return cluster is None or cluster.is_chief
+
+
+def cluster_of(strategy: tf.distribute.Strategy) -> Cluster | None:
+    """The cluster of a strategy, which may be the user's own."""
+    resolver = _private.resolver_of(strategy)
+    if strategy in _clusters or not (resolver and resolver.cluster_spec()):
+        return _clusters.get(strategy)
+    jobs = resolver.cluster_spec().as_dict()
+    return Cluster(jobs, resolver.task_type or "chief", resolver.task_id or 0, _timeout(None))
+
+
+def _timeout(seconds: float | None) -> float:
+    if seconds is not None:
+        return _checks.positive("timeout", seconds)
+    text = os.environ.get("GENERIC_ADAM_TIMEOUT", str(DEFAULT_TIMEOUT))
+    is_number = text.replace(".", "", 1).isdigit()
+    return _checks.positive("GENERIC_ADAM_TIMEOUT", float(text) if is_number else text)
+
+
+def _mirrored(cpu_replicas: int | None) -> tf.distribute.Strategy:
+    if cpu_replicas is None:
+        return tf.distribute.MirroredStrategy()
+    try:
+        logical = [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], logical
+        )
+    except RuntimeError:
+        if (count := len(tf.config.list_logical_devices("CPU"))) < cpu_replicas:
+            expected = f"at most {count}, or come before any other use of TensorFlow"
+            _checks.refuse("cpu_replicas", cpu_replicas, expected)
+    # In one process's memory, a plain sum beats a ring of collectives.
+    devices = [f"/cpu:{i}" for i in range(cpu_replicas)]
+    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
