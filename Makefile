@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch lint bench bench-peers
+.PHONY: demo test test-torch lint bench bench-peers saved-model
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/lenet.py
@@ -23,6 +23,10 @@ bench: $(VENV)/examples.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-peers: $(VENV)/bench.installed bench
+
+saved-model: $(VENV)/examples,serving,test.installed
+	rm -rf saved_models/lenet
+	$(BIN)/python examples/lenet.py --export_dir=saved_models/lenet --warmup
 
 # The name of the marker lists the extras to install.
 $(VENV)/%.installed: setup.cfg
