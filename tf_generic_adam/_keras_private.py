@@ -118,3 +118,8 @@ def read_stock_adam(stock: Any) -> dict[str, Any]:
         "rate": stock._learning_rate,
         "decays": [stock._use_weight_decay(variable) for variable in variables],
     } | {name: getattr(stock, attribute, None) for name, attribute in slots.items()}
+
+
+def rate_source(optimizer: Any) -> Any:
+    """The variable, schedule or function behind any Keras optimizer's learning rate."""
+    return optimizer._learning_rate

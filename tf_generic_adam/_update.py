@@ -175,7 +175,7 @@ class Update:
         """Computes, once for all blocks, everything that does not vary within a variable."""
         options, selection = self.options, self.options._selection
         step = self.runtime.read(options.iterations)
-        now = self.settings(step, learning_rate)
+        now = self._settings(step, learning_rate)
         given = now | batch.coefficients() | {"factors": _wide(selection.factors)}
         if options.weight_decay is not None:
             given["decays"] = _wide(selection.decays)
@@ -189,7 +189,7 @@ class Update:
             result |= {"step": step, "origin": self.runtime.constant(self._origins())}
         return result
 
-    def settings(self, step: Tensor, learning_rate: Any = None) -> Tensors:
+    def _settings(self, step: Tensor, learning_rate: Any = None) -> Tensors:
         """The rate and the live settings at `step`. Betas are given as their complements."""
         now = self._live()
         for name in ("beta_1", "beta_2"):

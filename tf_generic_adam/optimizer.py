@@ -1,6 +1,6 @@
 """The optimizer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -147,6 +147,13 @@ class GenericAdam(Persistent):
                 if (average := self._state.averages[i]) is not None:
                     value = self._runtime.read(average), self._runtime.read(variable)
                     self._runtime.initialize(variable, backend.where(started, *value))
+
+    def _divisors(self) -> Iterator[tuple[float, Variable]]:
+        """Each variable's learning rate multiplier, and the √v or √u that divides its step."""
+        named = self._named()
+        for i, factor in enumerate(self._selection.factors):
+            if (root := named.get(f"{i}.{'peak' if self.amsgrad else 'root'}")) is not None:
+                yield factor, root
 
     def _dispatch(
         self,
