@@ -2,7 +2,7 @@
 
 from absl import app, flags
 
-from benchmarks import fits, startup, updates
+from benchmarks import fits, rounds, startup, updates
 
 TABLES = {
     "dense": updates.dense,
@@ -11,6 +11,7 @@ TABLES = {
     "interfaces": updates.interfaces,
     "scaling": updates.scaling,
     "fit": fits.steps,
+    "rounds": rounds.table,
     "startup": startup.first_step,
     "memory": startup.peak_memory,
 }

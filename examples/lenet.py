@@ -1,6 +1,6 @@
 """Trains LeNet with GenericAdam, one of its presets, or stock Keras Adam."""
 
-from common import data, models  # isort: skip
+from common import data, export, models  # isort: skip
 
 import math
 
@@ -39,6 +39,7 @@ def main(argv: list[str]) -> None:
     models.compile_classifier(model, make_optimizer(steps))
     model.fit(*images.train, batch_size=BATCH_SIZE.value, epochs=EPOCHS.value)
     _, accuracy = model.evaluate(*images.test, batch_size=256, verbose=0)
+    export.if_asked(model, images.test[0][:1])
     print(f"test accuracy: {accuracy:.4f}")
 
 

@@ -8,6 +8,7 @@ import urllib.request
 from typing import NamedTuple, NoReturn
 
 import numpy as np
+import tensorflow as tf
 import tensorflow_datasets as tfds
 from absl import flags
 
@@ -44,8 +45,9 @@ def load(dataset: str | None = None) -> Images:
         or None in image.shape
     ):
         _fail(dataset, "these examples need images of one size, each with a class label")
-    held_out = next((name for name in ("test", "validation") if name in info.splits), None)
-    if "train" not in info.splits or held_out is None:
+    held_out = "validation" if "validation" in info.splits and "test" not in info.splits else "test"
+    # TFDS's mock data lists no splits.
+    if info.splits and not {"train", held_out} <= set(info.splits):
         _fail(dataset, f"it needs a train and a test split, and has {list(info.splits)}")
 
     def arrays(split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -54,6 +56,14 @@ def load(dataset: str | None = None) -> Images:
         return x.astype("float32"), y
 
     return Images(arrays("train"), arrays(held_out), label.num_classes)
+
+
+def shuffled(
+    arrays: tuple[np.ndarray, np.ndarray], seed: int, limit: int | None = None
+) -> tf.data.Dataset:
+    """Examples in a new order on each pass."""
+    examples = tf.data.Dataset.from_tensor_slices(tuple(array[:limit] for array in arrays))
+    return examples.shuffle(examples.cardinality(), seed)
 
 
 def _keys(info: tfds.core.DatasetInfo, dataset: str) -> tuple[str, str]:

@@ -3,15 +3,12 @@
 import gzip
 import re
 import socket
-import sys
 
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from scripts import ROOT, run
-
-sys.path.insert(0, str(ROOT / "examples"))
-from common import data  # noqa: E402
+from common import data
+from scripts import run
 
 
 def test_lenet_learns_the_bundled_sample():

@@ -1,0 +1,45 @@
+"""The optimizers that the experiments compare."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import keras
+from absl import flags
+
+from tf_generic_adam import GenericAdam, presets
+
+# For the paper's comparison of θ schedules.
+BY_SCHEDULE: dict[str, Callable[[], keras.Optimizer]] = {
+    **{f"r={r}": functools.partial(presets.generic_adam, 1e-3, r) for r in (0, 0.25, 0.5, 0.75, 1)},
+    "rmsprop": functools.partial(presets.rmsprop, 1e-3, scale=1),
+    "amsgrad": functools.partial(presets.amsgrad, 1e-3),
+    "adam": GenericAdam,
+}
+# For its comparison of batch sizes.
+BY_HORIZON = ("adam", "amsgrad", "sgd")
+
+
+def for_horizon(
+    name: str, steps: int, eta: float, sgd_rate: float, **shared: float
+) -> keras.Optimizer:
+    """Adam is `fixed_horizon`. AMSGrad has the same constant rate, and θ = 0.999."""
+    if name == "sgd":
+        return keras.optimizers.SGD(sgd_rate, momentum=0.9, **shared)
+    extra = {"amsgrad": True, "beta_2": 0.999} if name == "amsgrad" else {}
+    return presets.fixed_horizon(eta, steps, **extra, **shared)
+
+
+def define_flag(names: Iterable[str]) -> flags.FlagHolder:
+    names = list(names)
+    holder = flags.DEFINE_list("optimizers", names, "Those to compare.")
+    flags.register_validator(
+        holder, lambda chosen: chosen and set(chosen) <= set(names), f"choose from {names}"
+    )
+    return holder
+
+
+def define_batch_sizes(default: list[int]) -> flags.FlagHolder:
+    holder = flags.DEFINE_list("batch_sizes", [*map(str, default)], "Those to compare.")
+    valid = lambda sizes: sizes and all(size.isdigit() and int(size) for size in sizes)  # noqa: E731
+    flags.register_validator(holder, valid, "give positive integers")
+    return holder
