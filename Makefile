@@ -9,10 +9,10 @@ demo: $(VENV)/examples.installed
 
 test: $(VENV)/examples,serving,test.installed
 	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -n 2
-	KERAS_BACKEND=jax $(BIN)/pytest -q -n 2
+	KERAS_BACKEND=jax $(BIN)/pytest -q -n 2 tests
 
 test-torch: $(VENV)/test,torch.installed
-	KERAS_BACKEND=torch $(BIN)/pytest -q -n 2
+	KERAS_BACKEND=torch $(BIN)/pytest -q -n 2 tests
 
 lint: $(VENV)/examples,serving,test.installed
 	$(BIN)/ruff check .

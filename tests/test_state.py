@@ -216,13 +216,23 @@ def test_a_model_loads_after_a_layer_was_frozen(wrap, tmp_path):
 
 
 @pytest.mark.parametrize("via", [via_keras, via_weights])
-def test_state_does_not_pass_to_another_layer_of_the_same_shape(via, tmp_path):
-    model, fresh = small_model(plain()), small_model(plain())
+@pytest.mark.parametrize("wrap", [lambda inner: inner, keras.optimizers.LossScaleOptimizer])
+def test_state_does_not_pass_to_another_layer_of_the_same_shape(via, wrap, tmp_path):
+    model, fresh = small_model(wrap(plain())), small_model(wrap(plain()))
     model.layers[0].trainable = False
     train(model, 2)
     for each in (model, fresh):
         each.layers[0].trainable, each.layers[1].trainable = True, False
     assert_ignored(lambda: via(model, fresh, tmp_path), model, "it is for the variable")
+
+
+@tensorflow_only
+def test_a_checkpoint_inside_a_function_is_refused_rather_than_stale(tmp_path):
+    import tensorflow as tf
+
+    checkpoint = tf.train.Checkpoint(optimizer=plain())
+    with pytest.raises(RuntimeError, match="outside the function"):
+        tf.function(lambda: checkpoint.write(str(tmp_path / "checkpoint")))()
 
 
 def test_a_newer_format_is_not_guessed_at():

@@ -164,6 +164,9 @@ class Persistent(Configurable):
             self._unbound = _Unbound(saved, origin, self._snapshot_scalars())
             self._set_scalars(saved)
         elif problem := self._problem(saved, origin, self._state.weights):
+            if saved.mismatch(self._state.weights, self) is None:
+                # With the same shapes, a wrapper has already assigned it by position.
+                self._restore(SavedState({"iterations": np.array(0)}, None), "file")
             self._ignore(problem)
         else:
             self._set_scalars(saved)

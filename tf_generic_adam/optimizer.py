@@ -120,14 +120,17 @@ class GenericAdam(Persistent):
         self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
         """Makes one update, or with `gradient_accumulation_steps` one call towards it."""
-        if trainable_variables is None:
+        if trainable_variables is None and len(grads):
             if self._state is None:
                 raise ValueError(
                     "When passing `grads` without `variables`, the optimizer must already be "
                     "built. Call `optimizer.build(trainable_variables)` first."
                 )
-            trainable_variables = self._state.weights if len(grads) else []
-        grads, variables = list(grads), list(trainable_variables)
+            trainable_variables = self._state.weights
+        grads, variables = (
+            list(grads),
+            list(() if trainable_variables is None else trainable_variables),
+        )
         if grads or variables:
             self._dispatch(Update.apply, grads, variables)
 

@@ -51,7 +51,7 @@ def load(dataset: str | None = None) -> Images:
         _fail(dataset, f"it needs a train and a test split, and has {list(info.splits)}")
 
     def arrays(split: str) -> tuple[np.ndarray, np.ndarray]:
-        batches = list(tfds.as_numpy(builder.as_dataset(split, batch_size=1024)))
+        batches = list(tfds.as_numpy(builder.as_dataset(split=split).batch(1024)))
         x, y = (np.concatenate([b[key] for b in batches]) for key in _keys(info, dataset))
         return x.astype("float32"), y
 

@@ -120,6 +120,29 @@ def test_strings(mirrored):
     assert_close(model.weights, single.get_weights())
 
 
+class Noisy(keras.Model):
+    """Fails on an empty batch, uses Keras' global seed, and has a loss of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolve = keras.layers.Conv1D(2, 1)
+
+    def call(self, x):
+        y = self.convolve(x[..., None] + keras.random.normal((1,)))
+        self.add_loss(keras.ops.mean(y**2))
+        return y
+
+
+def test_subclassed_model_with_fewer_examples_than_replicas(mirrored):
+    with mirrored.scope():
+        model = Noisy()
+        model.compile(GenericAdam(0.0))
+    data = tf.data.Dataset.from_tensors(tf.zeros((1, 4)))
+    for feed in (data, lambda context: data):
+        first, second = distribute.fit(model, feed, 2, verbose=0).history["loss"]
+        assert 0 < first != second > 0
+
+
 class CustomStep(keras.Sequential):
     def train_step(self, data):
         return {}

@@ -84,6 +84,14 @@ class _Bytes(tf.train.experimental.PythonState):
     def __init__(self, save: Callable[[], bytes], load: Callable[[bytes], None]) -> None:
         self._save, self._load = save, load
 
+    def _serialize_to_tensors(self) -> Any:
+        if tf.inside_function():
+            raise RuntimeError(
+                "A `tf.function` would write GenericAdam's state as it was when traced. Save "
+                "the `tf.train.Checkpoint` outside the function."
+            )
+        return super()._serialize_to_tensors()
+
     def serialize(self) -> bytes:
         return self._save()
 

@@ -19,6 +19,16 @@ class Pipeline(NamedTuple):
     workers: list[int]
 
 
+class Dealt(NamedTuple):
+    """A worker's batch. Many layers fail on an empty one, so that is one spare example."""
+
+    batch: Any
+    examples: tf.Tensor
+
+    def without_spare(self) -> Any:
+        return _slice(self.batch, 0, self.examples)
+
+
 class Feed:
     """Counts passes over the data, and rounds within a pass."""
 
@@ -53,7 +63,7 @@ class Feed:
     def signature(self) -> Any:
         raise NotImplementedError
 
-    def deal(self, arguments: Any) -> list[Any]:
+    def deal(self, arguments: Any) -> list[Dealt]:
         """Inside the round's function: a batch for each worker of this process's pipelines."""
         raise NotImplementedError
 
@@ -93,17 +103,18 @@ class GlobalBatches(Feed):
     def signature(self) -> Any:
         return self.element_spec
 
-    def deal(self, arguments: Any) -> list[Any]:
-        size, count = batch_size(arguments), self._pipelines[0].context.num_replicas_in_sync
-        return [
-            _slice(arguments, -(-size * worker // count), -(-size * (worker + 1) // count))
-            for pipeline in self._pipelines
-            for worker in pipeline.workers
-        ]
+    def deal(self, arguments: Any) -> list[Dealt]:
+        size, count = _batch_size(arguments), self._pipelines[0].context.num_replicas_in_sync
+        dealt = []
+        for worker in (worker for pipeline in self._pipelines for worker in pipeline.workers):
+            start, stop = (-(-size * i // count) for i in (worker, worker + 1))
+            first = tf.minimum(start, stop - 1)
+            dealt.append(Dealt(_slice(arguments, first, stop), stop - start))
+        return dealt
 
 
 class OwnBatches(Feed):
-    """A dataset on each worker. One that has run out contributes empty batches."""
+    """A dataset on each worker. One that has run out contributes no examples."""
 
     def __init__(self, make: Callable[..., Any], pipelines: list[Pipeline], name: str) -> None:
         super().__init__()
@@ -136,16 +147,17 @@ class OwnBatches(Feed):
     def signature(self) -> Any:
         return [tf.data.IteratorSpec(dataset.element_spec) for dataset in self._datasets]
 
-    def deal(self, arguments: Any) -> list[Any]:
+    def deal(self, arguments: Any) -> list[Dealt]:
         batches = []
         for pipeline, iterator in zip(self._pipelines, arguments, strict=True):
             with tf.device(pipeline.device):
-                batches += [self._next_or_empty(iterator) for _ in pipeline.workers]
+                batches += [self._next(iterator) for _ in pipeline.workers]
         return batches
 
-    def _next_or_empty(self, iterator: tf.data.Iterator) -> Any:
-        batch = iterator.get_next_as_optional()
-        return tf.cond(batch.has_value(), batch.get_value, lambda: empty(self.element_spec))
+    def _next(self, iterator: tf.data.Iterator) -> Dealt:
+        found = iterator.get_next_as_optional()
+        batch = tf.cond(found.has_value(), found.get_value, lambda: _zeros(self.element_spec))
+        return Dealt(batch, tf.where(found.has_value(), _batch_size(batch), 0))
 
 
 @tf.function(autograph=False, reduce_retracing=True)
@@ -156,16 +168,16 @@ def _advance(iterator: tf.data.Iterator, count: tf.Tensor) -> None:
     tf.while_loop(lambda left: left > 0, skip, [count], parallel_iterations=1)
 
 
-def batch_size(batch: Any) -> tf.Tensor:
+def _batch_size(batch: Any) -> tf.Tensor:
     first = next(x for x in tf.nest.flatten(batch) if x is not None)
     return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
 
 
-def empty(element_spec: Any) -> Any:
-    """A batch without examples."""
+def _zeros(element_spec: Any) -> Any:
+    """A batch of one example."""
 
     def one(spec: Any) -> Any:
-        zeros = tf.zeros([0, *(1 if n is None else n for n in spec.shape[1:])], spec.dtype)
+        zeros = tf.zeros([1, *(1 if n is None else n for n in spec.shape[1:])], spec.dtype)
         if isinstance(spec, tf.RaggedTensorSpec):
             splits = spec.row_splits_dtype
             return tf.RaggedTensor.from_tensor(

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common.global_state import set_global_attribute
 from keras.src.backend.common.masking import get_keras_mask as mask_of
 from keras.src.random.seed_generator import global_seed_generator
 from tensorflow.python.data.experimental.ops import distribute
@@ -29,6 +30,11 @@ def unstreamed(call: Callable[[], Any]) -> Any:
     """Runs `call` with requests of its own. In a stream, one failure fails all that follow."""
     with context.executor_scope(executor.new_executor(False, enable_streaming_enqueue=False)):
         return call()
+
+
+def use_in_this_thread(seed_generator: keras.random.SeedGenerator) -> None:
+    """Keras has a global generator for each thread, and each replica runs in a thread."""
+    set_global_attribute("global_seed_generator", seed_generator)
 
 
 def reconnect() -> None:

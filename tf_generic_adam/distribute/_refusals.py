@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_generic_adam._variables import is_overwritten
 from tf_generic_adam.distribute import _private
+from tf_generic_adam.distribute._share import is_synchronized
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -33,8 +34,7 @@ def check(model: keras.Model, callbacks: list[keras.callbacks.Callback], validat
         _refuse("`overwrite_with_gradient` (float8)", "Use `model.fit`.")
     if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks):
         _refuse("`BackupAndRestore`", "Pass `checkpoint_dir` instead.")
-    synchronized = any(getattr(layer, "synchronized", False) for layer in _private.layers_of(model))
-    if synchronized and (on_servers or model.jit_compile):
+    if is_synchronized(model) and (on_servers or model.jit_compile):
         where = "on a parameter server" if on_servers else "with `jit_compile=True`"
         _refuse(f"`synchronized=True` {where}", "Use plain batch normalization.")
     for variable in (*model.weights, *model.optimizer.variables[:1]):

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import Feed, Pipeline
+from tf_generic_adam.distribute._feeds import Dealt, Feed, Pipeline
 from tf_generic_adam.distribute._rounds import Logs, Round, Rounds
 from tf_generic_adam.distribute._share import Results, Share
 
@@ -33,7 +33,7 @@ class Mirrored(Rounds):
     def compile(self, share: Share, feed: Feed) -> Round:
         strategy, workers = self.strategy, self.pipelines()[0].workers
 
-        def replica(batch: Any, worker: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, Results]:
+        def replica(batch: Dealt, worker: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, Results]:
             values = [tf.convert_to_tensor(variable.value) for variable in share.variables]
             counts = _all_reduce(tf.concat([share.counts(values, batch), stop], 0))
             results = share.compute(values, batch, counts[:-1], worker, self.loss_scale())

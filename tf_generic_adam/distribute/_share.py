@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_generic_adam.distribute import _loss_terms, _private
-from tf_generic_adam.distribute._feeds import batch_size
+from tf_generic_adam.distribute._feeds import Dealt
 
 # Added to a seed for each worker, so that their random masks differ.
 _SEED_STRIDE = 15_485_863
@@ -27,6 +27,7 @@ class Share:
     def __init__(self, model: keras.Model, training: bool, element_spec: Any) -> None:
         self.model, self.training = model, training
         self.variables = state_of(model)
+        self._global_seed = _private.global_seed_generator()
         trainable = {id(variable) for variable in model.trainable_variables if training}
         self._trained = [i for i, v in enumerate(self.variables) if id(v) in trainable]
         values = [tf.TensorSpec(v.shape, v.dtype) for v in self.variables]
@@ -36,10 +37,11 @@ class Share:
         if model.jit_compile:
             self.compute = tf.function(self._compute, jit_compile=True, autograph=False)
 
-    def counts(self, values: list[tf.Tensor], batch: Any) -> tf.Tensor:
+    def counts(self, values: list[tf.Tensor], dealt: Dealt) -> tf.Tensor:
         """The number of examples, and the divisor of each loss that has one of its own."""
-        divisors = self._divisors(values, batch) if self._has_divisors else []
-        return tf.stack([tf.cast(batch_size(batch), tf.float64), *divisors])
+        divisors = self._divisors(values, dealt.batch) if self._has_divisors else []
+        counts = tf.stack([tf.cast(dealt.examples, tf.float64), *divisors])
+        return tf.where(dealt.examples > 0, counts, tf.zeros_like(counts))
 
     def _divisors(self, values: list[tf.Tensor], batch: Any) -> list[tf.Tensor]:
         # Masks come out of the model. TensorFlow prunes whatever they do not depend on.
@@ -57,6 +59,7 @@ class Share:
         return [divisor for divisor in found if divisor is not None]
 
     def _scope(self, values: list[tf.Tensor]) -> keras.StatelessScope:
+        _private.use_in_this_thread(self._global_seed)
         zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in self.model.metrics_variables]
         mapping = [*zip(self.variables, values, strict=True), *zeros]
         return keras.StatelessScope(mapping, collect_losses=True)
@@ -64,13 +67,15 @@ class Share:
     def _compute(
         self,
         values: list[tf.Tensor],
-        batch: Any,
+        dealt: Dealt,
         totals: tf.Tensor,
         worker: tf.Tensor,
         loss_scale: tf.Tensor,
     ) -> Results:
         """`values` are those of `variables`, and `totals` the sum of all workers' `counts`."""
-        model, count = self.model, batch_size(batch)
+        model, count = self.model, dealt.examples
+        # A spare example would enter statistics that the replicas share.
+        batch = dealt.without_spare() if is_synchronized(model) else dealt.batch
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         examples, *divisors = tf.unstack(totals)
         fraction = tf.math.divide_no_nan(tf.cast(count, tf.float64), examples)
@@ -127,6 +132,10 @@ def state_of(model: keras.Model) -> list[keras.Variable]:
     return list({id(v): v for v in variables if id(v) not in skipped}.values())
 
 
+def is_synchronized(model: keras.Model) -> bool:
+    return any(getattr(layer, "synchronized", False) for layer in _private.layers_of(model))
+
+
 def is_seed(variable: keras.Variable) -> bool:
     return bool(variable.name == "seed_generator_state")
 
@@ -143,8 +152,12 @@ def _part(value: tf.Tensor, fraction: tf.Tensor, worker: tf.Tensor) -> tf.Tensor
 
 
 def _zero_unless(condition: tf.Tensor, results: Results) -> Results:
-    """The statistics of an empty batch are NaN, which a weight of zero does not cure."""
+    """A spare example may give NaN, which a weight of zero does not cure, and touches rows."""
     flat = tf.nest.flatten(results)
-    dense = {i: x for i, x in enumerate(flat) if isinstance(x, tf.Tensor) and x.dtype.is_floating}
+    for i, rows in enumerate(flat):
+        if isinstance(rows, tf.IndexedSlices):
+            kept = tf.where(condition, tf.size(rows.indices), 0)
+            flat[i] = tf.IndexedSlices(rows.values[:kept], rows.indices[:kept], rows.dense_shape)
+    dense = {i: x for i, x in enumerate(flat) if isinstance(x, tf.Tensor)}
     dense = tf.cond(condition, lambda: dense, lambda: tf.nest.map_structure(tf.zeros_like, dense))
     return tf.nest.pack_sequence_as(results, [dense.get(i, x) for i, x in enumerate(flat)])
