@@ -5,6 +5,7 @@ x lies in [−1, 1]. The gradient is 1010 when t mod 101 = 1 and −10 otherwise
 
 from common import results  # isort: skip
 
+import math
 from collections.abc import Iterator
 
 import keras
@@ -16,7 +17,7 @@ from tf_generic_adam import GenericAdam
 from tf_generic_adam.schedules import InversePowerDecay, PowerBeta
 
 STEPS = flags.DEFINE_integer("steps", 100_000, "Updates in each run.", lower_bound=1)
-POINTS = 500
+PERIOD, POINTS = 101, 500
 PAPER_FORM = {"epsilon": 0.0, "bias_correction": False}
 
 
@@ -51,7 +52,7 @@ def path(optimizer: keras.Optimizer, stops: np.ndarray) -> np.ndarray:
     def advance(start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
         t = start + 1
         while t <= stop:
-            optimizer.apply([tf.cast(tf.where(t % 101 == 1, 1010, -10), tf.float64)], [x])
+            optimizer.apply([tf.cast(tf.where(t % PERIOD == 1, 1010, -10), tf.float64)], [x])
             t += 1
         return tf.identity(x)
 
@@ -61,7 +62,8 @@ def path(optimizer: keras.Optimizer, stops: np.ndarray) -> np.ndarray:
 
 def main(argv: list[str]) -> None:
     found = results.Results("counterexample")
-    stops = np.unique(np.linspace(0, STEPS.value, POINTS + 1).astype(int))[1:]
+    # x swings within each period, so it is always read at the same place in one.
+    stops = np.arange(STEPS.value, 0, -PERIOD * math.ceil(STEPS.value / POINTS / PERIOD))[::-1]
     for panel, curve, optimizer in runs():
         # The problem is deterministic, so the seed only labels the run.
         found.add(panel, curve, results.SEED.value, stops, path(optimizer, stops))

@@ -1,4 +1,4 @@
-"""Fails by name when Keras changes something that `_keras_private.py` relies on."""
+"""Fails by name when Keras changes something private that the package relies on."""
 
 import keras
 import pytest
@@ -43,3 +43,26 @@ def test_a_models_optimizer_is_recognised_and_loaded_after_the_layers(tmp_path):
     fresh.load_weights(tmp_path / "model.weights.h5")
     ((follows, kernel),) = seen
     assert follows and (kernel == model.get_weights()[0]).all()
+
+
+@tensorflow_only
+def test_what_distribute_and_serving_rely_on():
+    from tf_generic_adam import _model_private as private
+
+    model = small_model("sgd")
+    model.evaluate(keras.ops.ones((1, 4)), keras.ops.ones((1, 4)), verbose=0)
+    extended = private.collective_all_reduce_strategy.CollectiveAllReduceExtended
+    for owner, names in [
+        (model, "_symbolic_build _flatten_layers _call_has_training_arg _compute_loss"),
+        (model, "_loss_tracker _build_shapes_dict"),
+        (model._compile_loss, "_call_loss"),
+        (extended, "_enable_check_health"),
+        (
+            private.context.context(),
+            "update_server_def configure_coordination_service remove_function",
+        ),
+        (private.distribute_lib, "_push_per_thread_mode _get_default_replica_mode"),
+    ]:
+        for name in names.split():
+            assert hasattr(owner, name), f"`{name}` is gone: update _model_private.py"
+    assert private.is_seed(keras.random.SeedGenerator().state)

@@ -38,6 +38,7 @@ class Selection:
         same = record["shapes"] == [list(variable.shape) for variable in variables]
         paths = [path_of(variable) for variable in variables]
 
+        shown = paths if len(paths) <= 10 else [*paths[:5], "…", *paths[-5:]]
         matches = {}
         for pattern in multipliers or {}:
             known = pattern in record["matches"]
@@ -46,7 +47,7 @@ class Selection:
             if not any(matches[pattern]):
                 message = (
                     f"The pattern {pattern!r} in `learning_rate_multipliers` matches no "
-                    f"trainable variable. Remove it, or match one of these paths: {paths[:20]}"
+                    f"trainable variable. Remove it, or match paths such as {shown}"
                 )
                 # A saved model must open although its layer has been frozen since.
                 if not known:

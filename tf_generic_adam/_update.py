@@ -1,18 +1,16 @@
 """The order of one update."""
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
-from tf_generic_adam import _kernels, _rule, schedules
+from tf_generic_adam import _coefficients, _kernels, _norms
 from tf_generic_adam._backend import backend as xp
+from tf_generic_adam._backend import wide
 from tf_generic_adam._backend.base import Runtime
 from tf_generic_adam._blocks import Block, Gradient
-from tf_generic_adam._settings import LIVE, is_schedule
 from tf_generic_adam._state import State, headroom
 from tf_generic_adam._types import Kernel, Rows, Tensor, Tensors
 from tf_generic_adam._variables import is_overwritten
@@ -46,10 +44,10 @@ class Update:
         scale, calls = self.options.loss_scale_factor, self.options.gradient_accumulation_steps
         if self.options.use_ema and (calls or self.options.skip_nonfinite):
             # A callback may swap the averages into the model before the first update.
-            self._when(~self.state.started(self.runtime), lambda: self._average(_wide(1.0)))
+            self._when(~self.state.started(self.runtime), lambda: self._average(wide(1.0)))
         batch = self._batch(gradients)
         if scale or calls:
-            batch = batch._replace(gain=_wide(1 / ((scale or 1) * headroom(calls or 1))))
+            batch = batch._replace(gain=wide(1 / ((scale or 1) * headroom(calls or 1))))
         if not calls:
             self._finish(batch)
             return
@@ -86,7 +84,7 @@ class Update:
             for block in self.state.blocks
         }
         calls = self.options.gradient_accumulation_steps
-        self._finish(Batch(gradients, self.runtime.read(seen), _wide(headroom(calls) / calls)))
+        self._finish(Batch(gradients, self.runtime.read(seen), wide(headroom(calls) / calls)))
         for block in self.state.blocks:
             self._run(block, _kernels.clear, _ACCUMULATED, {"active": self.runtime.read(seen)})
         self.runtime.write(seen, ops.zeros(seen.shape, "bool"))
@@ -101,7 +99,8 @@ class Update:
             self._step(self._clip(batch, norms), None)
             self._constrain(batch.active)
             if options.use_ema:
-                self._average(xp.where(started, self._live()["ema_momentum"], 1.0))
+                rest = _coefficients.live_numbers(options, self.runtime)["ema_momentum"]
+                self._average(xp.where(started, rest, 1.0))
                 if period := options.ema_overwrite_frequency:
                     due = (self.runtime.read(options.iterations) + 1) % period == 0
                     self._when(due, self._adopt_averages)
@@ -116,37 +115,9 @@ class Update:
             update()
 
     def _norms(self, batch: Batch) -> Tensor:
-        """Each variable's gradient norm, which is finite wherever the gradient is."""
-        count = len(self.state.weights)
-        owners = np.concatenate([np.ravel(block.owner) for block in batch.gradients])
-
-        def norms(coefficients: Tensors) -> Tensor:
-            parts = []
-            for block, gradient in batch.gradients.items():
-                # Rows vary in number, and XLA would compile for each.
-                sparse = isinstance(gradient.value, Rows)
-                values = Gradient(gradient.value.values if sparse else gradient.value)
-                jit = self.options.jit_compile and not sparse
-                result = block.run(
-                    self.runtime, _kernels.squares, (), coefficients, values, jit=jit
-                )
-                parts.append(_wide(result["squares"]))
-            return xp.sqrt(
-                xp.segment_sum(xp.concat(parts, 0), self.runtime.constant(owners), count)
-            )
-
-        def rescued() -> Tensor:
-            tiny = np.ones(count)
-            for block in self.state.blocks:
-                tiny[block.members] = 2.0 ** -round(0.75 * math.log2(_rule.largest(block.dtype)))
-            small = norms({"gain": _wide(tiny)})
-            limit = _rule.largest(xp.widest_float())
-            large = xp.where(xp.isfinite(small), xp.clip(small / _wide(tiny), 0.0, limit), small)
-            return xp.where(xp.isfinite(plain), plain, large)
-
-        plain = norms({})
-        result = ops.cond(xp.all(xp.isfinite(plain)), lambda: plain, rescued)
-        return result if batch.gain is None else result * batch.gain
+        count, jit = len(self.state.weights), self.options.jit_compile
+        norms = _norms.of_each(batch.gradients, count, self.runtime, jit)
+        return norms if batch.gain is None else norms * batch.gain
 
     def _clip(self, batch: Batch, norms: Tensor | None) -> Batch:
         """Folds clipping by norm into the gain. The kernel clips by value."""
@@ -155,14 +126,14 @@ class Update:
             return batch
         if self.options.global_clipnorm:
             counted = np.array([not is_overwritten(weight) for weight in self.state.weights])
-            norms = xp.where(self.runtime.constant(counted), norms, 0.0)
-            unit = xp.maximum(xp.max(norms), _wide(bound))
-            norms = xp.sqrt(xp.sum((norms / unit) ** 2)) * unit
-        gain = bound / xp.maximum(norms, _wide(bound))
+            norms = _norms.joined(xp.where(self.runtime.constant(counted), norms, 0.0))
+        gain = bound / xp.maximum(norms, wide(bound))
         return batch._replace(gain=gain if batch.gain is None else gain * batch.gain)
 
     def _step(self, batch: Batch, learning_rate: Any) -> None:
-        coefficients = self._coefficients(batch, learning_rate)
+        coefficients = batch.coefficients() | _coefficients.advance(
+            self.options, self.state, self.runtime, batch.active, learning_rate
+        )
         for block, gradient in batch.gradients.items():
             kernel = _kernels.overwrite if block.overwritten else _kernels.step
             self._run(block, kernel, _STEPPED, coefficients, gradient)
@@ -170,52 +141,6 @@ class Update:
                 with self.runtime.on_device_of(block.first):
                     others = block.other_rows(gradient.value)
                 self._run(block, kernel, _STEPPED, coefficients, others)
-
-    def _coefficients(self, batch: Batch, learning_rate: Any) -> Tensors:
-        """Computes, once for all blocks, everything that does not vary within a variable."""
-        options, selection = self.options, self.options._selection
-        step = self.runtime.read(options.iterations)
-        now = self._settings(step, learning_rate)
-        given = now | batch.coefficients() | {"factors": _wide(selection.factors)}
-        if options.weight_decay is not None:
-            given["decays"] = _wide(selection.decays)
-        kernel = _corrected if options.bias_correction else _uncorrected
-        logs = {"log_products": self.state.named["log_products"]}
-        result = self.runtime.run(kernel, logs, given, jit=False) | batch.coefficients()
-        result |= {name: now[name] for name in ("beta_1", "beta_2", "epsilon")}
-        if options.clipvalue:
-            result["clipvalue"] = _wide(options.clipvalue)
-        if options.state_dtype == "bfloat16":
-            result |= {"step": step, "origin": self.runtime.constant(self._origins())}
-        return result
-
-    def _settings(self, step: Tensor, learning_rate: Any = None) -> Tensors:
-        """The rate and the live settings at `step`. Betas are given as their complements."""
-        now = self._live()
-        for name in ("beta_1", "beta_2"):
-            if is_schedule(beta := getattr(self.options, name)):
-                rest = _wide(schedules.complement_of(beta, step))
-                message = f"The schedule for `{name}` has left [0, 1). Received 1 - {name}:"
-                now[name] = self.runtime.checked(rest, (rest > 0.0) & (rest <= 1.0), message)
-        if is_schedule(self.options.weight_decay):
-            now["weight_decay"] = _wide(self.options.weight_decay(step))
-        rate = self.options._rate_source if learning_rate is None else learning_rate
-        if callable(rate):
-            rate = rate(step) if is_schedule(rate) else rate()
-        elif learning_rate is None:
-            rate = self.runtime.read(rate)
-        return now | {"learning_rate": _wide(rate)}
-
-    def _live(self) -> Tensors:
-        numbers = self.runtime.read(self.options._live_numbers)
-        return dict(zip(LIVE, xp.unstack(numbers), strict=True))
-
-    def _origins(self) -> np.ndarray:
-        """For each variable, what turns a place in its block into a number of its own."""
-        origins = np.arange(len(self.state.weights)) * 0x2545F491
-        for block in self.state.blocks:
-            origins[block.members] -= block.starts
-        return origins.astype("int32")
 
     def _constrain(self, active: Tensor | None) -> None:
         for i, weight in enumerate(self.state.weights):
@@ -241,25 +166,3 @@ class Update:
 
     def _when(self, condition: Tensor, action: Callable[[], None]) -> None:
         self.runtime.when(condition, action, self.options.variables + self.state.weights)
-
-
-def _per_variable(state: Tensors, given: Tensors, bias_correction: bool) -> Tensors:
-    logs = _rule.log_beta(xp.stack([given["beta_1"], given["beta_2"]]))
-    if "active" in given:
-        logs = xp.where(given["active"][:, None], logs, 0.0)
-    logs = state["log_products"] + logs
-    biases = _rule.bias(logs) if bias_correction else xp.ones_like(logs)
-    first, second = ops.unstack(biases, axis=1)
-    rate = given["learning_rate"] * given["factors"]
-    result = {"log_products": logs, "rate": rate / first, "correction": 1.0 / xp.sqrt(second)}
-    if "decays" in given:
-        result["shrink"] = rate * given["weight_decay"] * given["decays"]
-    return result
-
-
-_corrected = functools.partial(_per_variable, bias_correction=True)
-_uncorrected = functools.partial(_per_variable, bias_correction=False)
-
-
-def _wide(value: Any) -> Tensor:
-    return ops.convert_to_tensor(value, xp.widest_float())

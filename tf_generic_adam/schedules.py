@@ -9,16 +9,12 @@ import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
 from tf_generic_adam import _checks
-from tf_generic_adam._backend import backend
+from tf_generic_adam._backend import backend, wide
 from tf_generic_adam._types import Tensor
 
 __all__ = ["BetaSchedule", "GeometricBeta", "InversePowerDecay", "PowerBeta"]
 
 _register = keras.saving.register_keras_serializable("tf_generic_adam")
-
-
-def _wide(value: Any) -> Tensor:
-    return keras.ops.convert_to_tensor(value, backend.widest_float())
 
 
 @_register
@@ -34,7 +30,7 @@ class InversePowerDecay(LearningRateSchedule):
         self.power = _checks.number("power", power)
 
     def __call__(self, step: Any) -> Tensor:
-        return self.initial_learning_rate / (_wide(step) + 1.0) ** self.power
+        return self.initial_learning_rate / (wide(step) + 1.0) ** self.power
 
     def get_config(self) -> dict[str, Any]:
         return {"initial_learning_rate": self.initial_learning_rate, "power": self.power}
@@ -60,7 +56,7 @@ class BetaSchedule(LearningRateSchedule):
         raise NotImplementedError(f"{type(self).__name__} must implement `complement(step)`.")
 
     def __call__(self, step: Any) -> Tensor:
-        return 1.0 - _wide(self.complement(step))
+        return 1.0 - wide(self.complement(step))
 
 
 @_register
@@ -78,7 +74,7 @@ class PowerBeta(BetaSchedule):
         self.scale = _checks.number("scale", scale, 0, self.min_step**self.power, "(]", why)
 
     def complement(self, step: Any) -> Tensor:
-        t = backend.maximum(_wide(step) + 1.0, _wide(self.min_step))
+        t = backend.maximum(wide(step) + 1.0, wide(self.min_step))
         # Rounding must not push a first beta of 0 below 0.
         return backend.clip(self.scale / t**self.power, 0.0, 1.0)
 
@@ -99,7 +95,7 @@ class GeometricBeta(BetaSchedule):
         self.decay = _checks.number("decay", decay, high=1, bounds="[]")
 
     def complement(self, step: Any) -> Tensor:
-        decayed = -backend.expm1((_wide(step) + 1.0) * backend.log1p(_wide(self.decay - 1)))
+        decayed = -backend.expm1((wide(step) + 1.0) * backend.log1p(wide(self.decay - 1)))
         return backend.clip((1 - self.beta) + self.beta * decayed, 0.0, 1.0)
 
     def get_config(self) -> dict[str, Any]:
@@ -109,5 +105,5 @@ class GeometricBeta(BetaSchedule):
 def complement_of(schedule: LearningRateSchedule, step: Any) -> Tensor:
     """1 − beta at `step`, for any Keras schedule that serves as a beta."""
     if isinstance(schedule, BetaSchedule):
-        return _wide(schedule.complement(step))
-    return 1.0 - _wide(schedule(step))
+        return wide(schedule.complement(step))
+    return 1.0 - wide(schedule(step))

@@ -45,7 +45,7 @@ class Results:
                     for seed, points in runs.items():
                         writer.writerows((panel, curve, seed, x, f"{y:.6g}") for x, y in points)
 
-        figure = Figure(figsize=(5 * len(self._panels), 4), layout="constrained")
+        figure = Figure(figsize=(5 * len(self._panels), 4.6), layout="constrained")
         plots = figure.subplots(1, len(self._panels), squeeze=False)[0]
         print("\nLast value: mean (least to greatest over seeds)")
         for plot, (panel, curves) in zip(plots, self._panels.items(), strict=True):
@@ -58,6 +58,6 @@ class Results:
                     f"{panel} | {curve}: {last.mean():.4g} ({last.min():.4g} to {last.max():.4g})"
                 )
             plot.set(title=panel, xlabel=xlabel, ylabel=ylabel, **axes)
-            plot.legend(fontsize="small")
+            plot.legend(fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.15))
         figure.savefig(self._path.with_suffix(".png"), dpi=80)
         print(f"Wrote {self._path} and {self._path.with_suffix('.png')}")

@@ -1,6 +1,8 @@
 """Clusters of real processes: exactness, and faults."""
 
 import json
+import os
+import re
 import signal
 
 import distributed_cases as cases
@@ -78,7 +80,7 @@ distribute.get_strategy(timeout=3)""")
     assert "/job:worker/task:1 at" in output.partition("Waited 3 s")[2]
 
 
-def test_a_partitioner_is_refused_and_tables_stay_on_their_ps(tmp_path):
+def test_a_partitioner_is_refused_and_tables_are_updated_on_their_ps(tmp_path):
     (tmp_path / "sparse.py").write_text("""import keras, tensorflow as tf
 from tf_generic_adam import GenericAdam, distribute
 strategy = distribute.get_strategy()
@@ -92,7 +94,9 @@ print("sent", line.split()[1], "bytes")
 partitioner = tf.distribute.experimental.partitioners.MinSizePartitioner()
 strategy.extended._variable_partitioner = partitioner
 distribute.fit(model, data)""")
-    output = Launch("--workers=2", "--ps=2", tmp_path / "sparse.py").finish(1)
+    talkative = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}
+    output = Launch("--workers=2", "--ps=2", tmp_path / "sparse.py", env=talkative).finish(1)
+    assert re.findall(r"\[(\w+) \d\] .*Compiled cluster using XLA", output) == ["ps"]
     assert "cannot honour a `variable_partitioner`" in output
     # The table alone has 25.6 MB.
     assert int(output.partition("] sent ")[2].split()[0]) < 5e6

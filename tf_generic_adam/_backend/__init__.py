@@ -10,3 +10,8 @@ from typing import Any
 import keras
 
 backend: Any = importlib.import_module(f"{__name__}.{keras.backend.backend()}")
+
+
+def wide(value: Any) -> Any:
+    """`value` as a tensor of the widest float that the backend has."""
+    return keras.ops.convert_to_tensor(value, backend.widest_float())

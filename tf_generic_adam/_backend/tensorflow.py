@@ -109,8 +109,9 @@ class Runtime(base.Runtime):
 
     @contextlib.contextmanager
     def outside_trace(self) -> Iterator[None]:
-        elsewhere = tf.distribute.get_strategy() is not self.strategy
-        enter = elsewhere and not tf.distribute.has_strategy()
+        enter = (
+            not tf.distribute.has_strategy() and tf.distribute.get_strategy() is not self.strategy
+        )
         with tf.init_scope(), self.strategy.scope() if enter else contextlib.nullcontext():
             yield
 

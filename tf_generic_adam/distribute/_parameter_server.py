@@ -9,9 +9,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from tf_generic_adam.distribute import _private
+from tf_generic_adam import _model_private as _private
 from tf_generic_adam.distribute._cluster import Cluster
 from tf_generic_adam.distribute._feeds import Feed, Pipeline
 from tf_generic_adam.distribute._rounds import Logs, Result, Round, Rounds
@@ -23,6 +24,10 @@ _RETRIES = 4
 
 class ParameterServer(Rounds):
     cluster: Cluster
+
+    def __init__(self, model: keras.Model, cluster: Cluster) -> None:
+        super().__init__(model, cluster)
+        _private.keep_remote_functions()
 
     def pipelines(self) -> list[Pipeline]:
         count = len(self.cluster.jobs["worker"])
@@ -63,9 +68,6 @@ class ParameterServer(Rounds):
             return self.guarded(lambda: committed(results)) if goes_on else None
 
         return next_round
-
-    def guarded(self, call: Callable[[], Result]) -> Result:
-        return super().guarded(lambda: _private.unstreamed(call))
 
     def with_workers(self, call: Callable[[], Result]) -> Result:
         """Runs `call`, again after each time that a worker has failed and come back."""

@@ -5,8 +5,8 @@ from typing import NoReturn
 import keras
 import tensorflow as tf
 
+from tf_generic_adam import _model_private as _private
 from tf_generic_adam._variables import is_overwritten
-from tf_generic_adam.distribute import _private
 from tf_generic_adam.distribute._share import is_synchronized
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_generic_adam.distribute import _loss_terms, _private
+from tf_generic_adam import _model_private as _private
+from tf_generic_adam.distribute import _loss_terms
 from tf_generic_adam.distribute._feeds import Dealt
 
 # Added to a seed for each worker, so that their random masks differ.
@@ -26,7 +27,7 @@ class Results(NamedTuple):
 class Share:
     def __init__(self, model: keras.Model, training: bool, element_spec: Any) -> None:
         self.model, self.training = model, training
-        self.variables = state_of(model)
+        self.variables = _private.state_of(model)
         self._global_seed = _private.global_seed_generator()
         trainable = {id(variable) for variable in model.trainable_variables if training}
         self._trained = [i for i, v in enumerate(self.variables) if id(v) in trainable]
@@ -125,23 +126,12 @@ class Share:
             tracker.update_state(value, sample_weight=count)
 
 
-def state_of(model: keras.Model) -> list[keras.Variable]:
-    """All that a model reads, but for its metrics."""
-    skipped = {id(variable) for variable in model.metrics_variables}
-    variables = [*model.variables, _private.global_seed_generator().state]
-    return list({id(v): v for v in variables if id(v) not in skipped}.values())
-
-
 def is_synchronized(model: keras.Model) -> bool:
     return any(getattr(layer, "synchronized", False) for layer in _private.layers_of(model))
 
 
-def is_seed(variable: keras.Variable) -> bool:
-    return bool(variable.name == "seed_generator_state")
-
-
 def _own(variable: keras.Variable, value: tf.Tensor, worker: tf.Tensor) -> tf.Tensor:
-    if not is_seed(variable):
+    if not _private.is_seed(variable):
         return value
     return value + tf.cast(worker, value.dtype) * tf.constant([_SEED_STRIDE, 0], value.dtype)
 

@@ -9,10 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam import _checks
+from tf_generic_adam._model_private import layers_of, state_of
 from tf_generic_adam._variables import to_array
 from tf_generic_adam.distribute import is_chief
-from tf_generic_adam.distribute._private import layers_of
-from tf_generic_adam.distribute._share import state_of
 from tf_generic_adam.serving import _versions
 from tf_generic_adam.serving._signature import Signature
 
@@ -106,7 +105,9 @@ def _save(
         return outputs
 
     module = tf.Module()
-    module.serve = tf.function(serve, input_signature=list(signature.specs.values()))
+    module.serve = tf.function(
+        serve, input_signature=list(signature.specs.values()), autograph=False
+    )
     function = module.serve.get_concrete_function()
     module.weights = list(function.variables)
     kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)

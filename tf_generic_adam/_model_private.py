@@ -1,4 +1,4 @@
-"""Every private name of Keras and TensorFlow that `distribute` relies on."""
+"""Every private name of Keras and TensorFlow that `distribute` and `serving` rely on."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from keras.src.backend.common.masking import get_keras_mask as mask_of
 from keras.src.random.seed_generator import global_seed_generator
 from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
-from tensorflow.python.eager import context, executor
+from tensorflow.python.eager import context
 
 __all__ = ["global_seed_generator", "mask_of"]
 
@@ -26,10 +26,9 @@ def as_one_process() -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
 
 
-def unstreamed(call: Callable[[], Any]) -> Any:
-    """Runs `call` with requests of its own. In a stream, one failure fails all that follow."""
-    with context.executor_scope(executor.new_executor(False, enable_streaming_enqueue=False)):
-        return call()
+def keep_remote_functions() -> None:
+    """Python would wait for every task each time it frees a function, even as it exits."""
+    context.context().remove_function = lambda name: None
 
 
 def use_in_this_thread(seed_generator: keras.random.SeedGenerator) -> None:
@@ -67,6 +66,17 @@ def build(model: keras.Model, element_spec: Any) -> None:
 
 def layers_of(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
+
+
+def state_of(model: keras.Model) -> list[keras.Variable]:
+    """All that a model reads, but for its metrics."""
+    skipped = {id(variable) for variable in model.metrics_variables}
+    variables = [*model.variables, global_seed_generator().state]
+    return list({id(v): v for v in variables if id(v) not in skipped}.values())
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return bool(variable.name == "seed_generator_state")
 
 
 def forward(model: keras.Model, x: Any, training: bool) -> Any:
