@@ -56,6 +56,7 @@ def test_what_distribute_and_serving_rely_on():
         (model, "_symbolic_build _flatten_layers _call_has_training_arg _compute_loss"),
         (model, "_loss_tracker _build_shapes_dict"),
         (model._compile_loss, "_call_loss"),
+        (private.tf.Graph(), "_add_device_to_stack"),
         (extended, "_enable_check_health"),
         (
             private.context.context(),

@@ -31,6 +31,13 @@ def keep_remote_functions() -> None:
     context.context().remove_function = lambda name: None
 
 
+def leave_results_in_place() -> None:
+    """Called last in a function. Its results would otherwise make a trip to the coordinator."""
+    tf.compat.v1.get_default_graph()._add_device_to_stack(
+        lambda op: op.inputs[0].device if op.type == "Identity" else op.device
+    )
+
+
 def use_in_this_thread(seed_generator: keras.random.SeedGenerator) -> None:
     """Keras has a global generator for each thread, and each replica runs in a thread."""
     set_global_attribute("global_seed_generator", seed_generator)

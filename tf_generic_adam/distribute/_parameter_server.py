@@ -50,9 +50,12 @@ class ParameterServer(Rounds):
                 with _on_worker(i, values, homes):
                     shares.append(share.compute(values, batch, totals, tf.constant(i), scale))
             gradients, states, metrics = zip(*shares, strict=True)
-            anywhere = [None] * len(metrics[0])
-            sums = _sum(gradients, homes), _sum(states, homes), _sum(metrics, anywhere)
-            return totals[0] > 0, Results(*sums)
+            here = ["/job:chief/replica:0/task:0/device:CPU:0"] * len(metrics[0])
+            results = Results(_sum(gradients, homes), _sum(states, homes), _sum(metrics, here))
+            with tf.device(here[0]):
+                goes_on = totals[0] > 0
+            _private.leave_results_in_place()
+            return goes_on, results
 
         gathered = tf.function(gather, autograph=False).get_concrete_function(feed.signature())
         commit = tf.function(lambda results: self.commit(share, results), autograph=False)
@@ -105,16 +108,16 @@ def _on_worker(index: int, values: list[tf.Tensor], homes: list[str]) -> Iterato
         yield
 
 
-def _sum(shares: tuple[dict[int, Any], ...], homes: list[Any]) -> dict[int, Any]:
+def _sum(shares: tuple[dict[int, Any], ...], homes: list[str]) -> dict[int, Any]:
     """Sums the workers' results, each where it will be used. Rows stay rows."""
     sums = {}
     for i in shares[0]:
         parts = [share[i] for share in shares]
         with tf.device(homes[i]):
             if isinstance(parts[0], tf.IndexedSlices):
-                values = tf.identity(tf.concat([part.values for part in parts], 0))
-                indices = tf.identity(tf.concat([part.indices for part in parts], 0))
+                values = tf.concat([part.values for part in parts], 0)
+                indices = tf.concat([part.indices for part in parts], 0)
                 sums[i] = tf.IndexedSlices(values, indices, tf.identity(parts[0].dense_shape))
             else:
-                sums[i] = tf.identity(tf.add_n(parts))
+                sums[i] = tf.identity(tf.add_n(parts))  # Of one part, `add_n` makes no operation.
     return sums

@@ -143,11 +143,11 @@ def _part(value: tf.Tensor, fraction: tf.Tensor, worker: tf.Tensor) -> tf.Tensor
 
 def _zero_unless(condition: tf.Tensor, results: Results) -> Results:
     """A spare example may give NaN, which a weight of zero does not cure, and touches rows."""
-    flat = tf.nest.flatten(results)
-    for i, rows in enumerate(flat):
-        if isinstance(rows, tf.IndexedSlices):
-            kept = tf.where(condition, tf.size(rows.indices), 0)
-            flat[i] = tf.IndexedSlices(rows.values[:kept], rows.indices[:kept], rows.dense_shape)
-    dense = {i: x for i, x in enumerate(flat) if isinstance(x, tf.Tensor)}
-    dense = tf.cond(condition, lambda: dense, lambda: tf.nest.map_structure(tf.zeros_like, dense))
-    return tf.nest.pack_sequence_as(results, [dense.get(i, x) for i, x in enumerate(flat)])
+
+    def one(x: Any) -> Any:
+        if not isinstance(x, tf.IndexedSlices):
+            return tf.where(condition, x, tf.zeros_like(x))
+        kept = tf.where(condition, tf.size(x.indices), 0)
+        return tf.IndexedSlices(x.values[:kept], x.indices[:kept], x.dense_shape)
+
+    return Results(*tf.nest.map_structure(one, results))
