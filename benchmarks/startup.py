@@ -2,7 +2,7 @@
 
 import functools
 import json
-import resource
+import pathlib
 import statistics
 import subprocess
 import sys
@@ -57,7 +57,9 @@ def _run(name: str, shapes: list[tuple[int, ...]]) -> dict[str, float]:
     seconds = time.perf_counter() - start
     for _ in range(5):
         step()
-    return {"seconds": seconds, "kilobytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    # `getrusage` would report the parent's peak.
+    peak = pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return {"seconds": seconds, "kilobytes": int(peak)}
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def options() -> Iterator[Row]:
         for name, shapes in workloads.items():
             steps = _steps(shapes, ours_only, **settings)
             # Two calls, which is a whole accumulation window.
-            seconds = race({n: lambda s=step: (s(), s()) for n, step in steps.items()}, rounds=7)
+            seconds = race({n: lambda s=step: (s(), s()) for n, step in steps.items()}, rounds=5)
             result[name] = row(name, seconds)["Stock"]
         yield result
 

@@ -157,14 +157,14 @@ class Pack(Block):
         inputs = inputs._replace(coefficients=columns, owner=None)
         if kernel is _kernels.step and self._only_adds(inputs):
             change = runtime.run(kernel, stored, {}, inputs, jit=jit)["change"]
-            for variable, value in zip(separate["weights"], self._split(change), strict=True):
-                runtime.add(variable, value)
+            runtime.in_turn(runtime.add, separate["weights"], self._split(change))
             return {}
-        joined = {name: self._join([*map(runtime.read, own)]) for name, own in separate.items()}
+        joined = {
+            name: self._join(runtime.in_turn(runtime.read, own)) for name, own in separate.items()
+        }
         results = runtime.run(kernel, stored, joined, inputs, jit=jit)
         for name in [name for name in separate if name in results]:
-            for variable, value in zip(separate[name], self._split(results.pop(name)), strict=True):
-                runtime.write(variable, value)
+            runtime.in_turn(runtime.write, separate[name], self._split(results.pop(name)))
         return results
 
     def _only_adds(self, inputs: Inputs) -> bool:

@@ -1,7 +1,7 @@
 """The runtime of a backend with one copy of each variable and no in-place compilation."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -83,11 +83,15 @@ class Runtime:
     def read(self, variable: Variable) -> Tensor:
         return variable.value
 
-    def write(self, variable: Variable, value: Tensor) -> None:
+    def write(self, variable: Variable, value: Tensor) -> Any:
         variable.assign(value)
 
-    def add(self, variable: Variable, value: Tensor) -> None:
+    def add(self, variable: Variable, value: Tensor) -> Any:
         variable.assign(variable.value + value)
+
+    def in_turn(self, action: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        """Maps an action that is too small to be worth a thread."""
+        return list(map(action, *columns))
 
     def run(self, kernel: Kernel, variables: dict[str, Variable], *args: Any, jit: bool) -> Tensors:
         """Calls `kernel(values of variables, *args)` and writes back the entries it returns.
