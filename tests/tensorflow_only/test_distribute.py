@@ -27,9 +27,11 @@ def test_two_replicas_equal_one_process(mirrored, name):
     cases.assert_equal(cases.distributed(mirrored, **case), cases.one_process(**case))
 
 
-def test_model_compiled_with_xla(mirrored):
+def test_model_compiled_with_xla():
+    # Keras allows XLA for the model only with one replica.
+    single = distribute.get_strategy(cpu_replicas=1)
     case = cases.CASES["own_data"] | {"jit": True}
-    cases.assert_equal(cases.distributed(mirrored, **case), cases.one_process(**case))
+    cases.assert_equal(cases.distributed(single, **case), cases.one_process(**case))
 
 
 def test_dropout_and_batch_statistics(mirrored):
