@@ -1,6 +1,7 @@
 """`distribute.fit` in one process, and what it refuses."""
 
 import json
+import shutil
 
 import distributed_cases as cases
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close, assert_same, batches, small_model
+from scripts import ROOT
 
 from tf_generic_adam import GenericAdam, distribute
 
@@ -102,6 +104,21 @@ def test_resuming_ends_where_the_unbroken_run_does(mirrored, steps, tmp_path, mo
         resumed, resumed_history = run(tmp_path / "broken", seed=7)
         assert_same(resumed.weights, unbroken.weights)
         assert resumed_history == history
+
+
+def run_to(epochs, folder):
+    """`tests/data/distribute_1` is what `run_to(2, folder)` wrote at checkpoint version 1."""
+    model = small_model(GenericAdam(0.01, gradient_accumulation_steps=4))
+    return model, distribute.fit(
+        model, dataset(5).repeat(), epochs, 3, checkpoint_dir=folder, verbose=0
+    )
+
+
+def test_a_released_checkpoint_resumes(tmp_path):
+    shutil.copytree(ROOT / "tests/data/distribute_1", tmp_path / "released")
+    (resumed, history), (unbroken, _) = run_to(4, tmp_path / "released"), run_to(4, None)
+    assert history.epoch == [0, 1, 2, 3]
+    assert_close(resumed.weights, unbroken.get_weights())
 
 
 def test_strings(mirrored):
