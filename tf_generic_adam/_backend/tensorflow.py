@@ -212,8 +212,7 @@ class Runtime(base.Runtime):
             return in_place(variables, args)
 
         # Variables are arguments, so that those of one shape share one compiled function.
-        function = tf.function(generic_adam, jit_compile=jit or None, autograph=False)
-        return function if jit else generic_adam
+        return tf.function(generic_adam, jit_compile=True, autograph=False) if jit else generic_adam
 
     def call(self, kernel: Kernel, variables: dict[str, Variable], args: Sequence[Any]) -> Tensors:
         return kernel({name: self._local(v) for name, v in variables.items()}, args)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pathlib
 from typing import Any
 
 import h5py
@@ -20,9 +19,10 @@ _CALLBACK_STATE = ("wait", "best", "best_epoch", "cooldown_counter", "_ema_weigh
 
 class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str], model: keras.Model) -> None:
-        if "://" in str(folder) or os.path.isfile(folder):
-            _checks.refuse("checkpoint_dir", folder, "a local or mounted folder")
-        self.path, self.model = pathlib.Path(folder).expanduser() / "latest.weights.h5", model
+        self.path, self.model = (
+            _checks.folder("checkpoint_dir", folder) / "latest.weights.h5",
+            model,
+        )
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._seeds = [variable for variable in state_of(model) if is_seed(variable)]
 

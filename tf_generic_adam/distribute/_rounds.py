@@ -48,11 +48,8 @@ class Rounds:
             return self.cluster.within_timeout(call)
         except tf.errors.OpError as error:
             # A parameter server's worker can come back. Any other task took state with it.
-            if (
-                lost := self.cluster.silent("ps")
-                if "ps" in self.cluster.jobs
-                else self.cluster.silent()
-            ):
+            jobs = ["ps"] if "ps" in self.cluster.jobs else self.cluster.jobs
+            if lost := self.cluster.silent(*jobs):
                 raise ConnectionError(
                     f"Lost {', '.join(lost)}. Start the whole cluster again: with `checkpoint_dir` "
                     "it goes on from the last finished epoch."

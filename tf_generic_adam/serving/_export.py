@@ -43,11 +43,10 @@ def export(
         _checks.refuse(
             "model", model, "a built Keras model. Call it on a batch, or train it, first"
         )
-    if "://" in str(base_dir) or os.path.isfile(base_dir):
-        _checks.refuse("base_dir", base_dir, "a local or mounted folder")
+    base = _checks.folder("base_dir", base_dir)
     if not is_chief():
         return None
-    base, signature = pathlib.Path(base_dir).expanduser(), Signature(model, warmup_inputs)
+    signature = Signature(model, warmup_inputs)
     batch = signature.made_up() if warmup_inputs is None else signature.named(warmup_inputs)
     record = None if warmup_inputs is None else _warmup_record(batch, base.resolve().name)
     values = _finite_values(model)
