@@ -47,7 +47,7 @@ def test_a_models_optimizer_is_recognised_and_loaded_after_the_layers(tmp_path):
 
 @tensorflow_only
 def test_what_distribute_and_serving_rely_on():
-    from tf_generic_adam import _model_private as private
+    from tf_generic_adam._compat import distribute as private
 
     model = small_model("sgd")
     model.evaluate(keras.ops.ones((1, 4)), keras.ops.ones((1, 4)), verbose=0)
@@ -65,5 +65,5 @@ def test_what_distribute_and_serving_rely_on():
         (private.distribute_lib, "_push_per_thread_mode _get_default_replica_mode"),
     ]:
         for name in names.split():
-            assert hasattr(owner, name), f"`{name}` is gone: update _model_private.py"
+            assert hasattr(owner, name), f"`{name}` is gone: update _compat"
     assert private.is_seed(keras.random.SeedGenerator().state)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from tf_generic_adam import _checks
-from tf_generic_adam._model_private import is_seed, state_of
+from tf_generic_adam._compat.distribute import is_seed, state_of
 
 VERSION = 1
 _ENTRY = "distribute_fit"

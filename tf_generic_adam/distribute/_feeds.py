@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam._model_private import on_device
+from tf_generic_adam._compat.distribute import on_device
 
 
 class Pipeline(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._model_private import mask_of
+from tf_generic_adam._compat.distribute import mask_of
 
 
 def divisor(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> tf.Tensor | None:

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam import _model_private as _private
+from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._cluster import Cluster
 from tf_generic_adam.distribute._feeds import Feed, Pipeline
 from tf_generic_adam.distribute._rounds import Logs, Result, Round, Rounds

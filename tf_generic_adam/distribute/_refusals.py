@@ -5,7 +5,7 @@ from typing import NoReturn
 import keras
 import tensorflow as tf
 
-from tf_generic_adam import _model_private as _private
+from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam._variables import is_overwritten
 from tf_generic_adam.distribute._share import is_synchronized
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam import _model_private as _private
+from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._cluster import Cluster
 from tf_generic_adam.distribute._feeds import Feed, GlobalBatches, OwnBatches, Pipeline
 from tf_generic_adam.distribute._share import Results, Share

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_generic_adam import _model_private as _private
+from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute import _loss_terms
 from tf_generic_adam.distribute._feeds import Dealt
 

@@ -6,7 +6,7 @@ import weakref
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam import _model_private as _private
+from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._cluster import Cluster
 
 DEFAULT_TIMEOUT = 300.0

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam._model_private import layers_of, state_of
+from tf_generic_adam._compat.distribute import layers_of, state_of
 from tf_generic_adam._variables import to_array
 from tf_generic_adam.distribute import is_chief
 from tf_generic_adam.serving import _versions

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam._model_private import traced_input_specs
+from tf_generic_adam._compat.distribute import traced_input_specs
 
 
 class Signature:

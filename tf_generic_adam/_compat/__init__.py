@@ -1,0 +1,1 @@
+"""Every private name of Keras and TensorFlow that the package relies on."""
