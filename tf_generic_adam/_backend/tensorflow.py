@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_generic_adam._backend import base
+from tf_generic_adam._backend.replicas import sum_over_replicas
 from tf_generic_adam._types import Kernel, Rows, Tensor, Tensors, Variable
 from tf_generic_adam._variables import is_overwritten, path_of, working_dtype
 
@@ -58,13 +59,12 @@ def _sum_over_replicas(gradients: Sequence[Any], variables: Sequence[Variable]) 
         if is_overwritten(variable):
             results[i] = tf.reduce_max(context.all_gather(gradient[None], axis=0), axis=0)
         elif isinstance(gradient, Rows):
-            indices, values = context.all_gather(tuple(gradient), axis=0)
-            shape = (None, *variable.shape[1:])
-            results[i] = Rows(tf.ensure_shape(indices, [None]), tf.ensure_shape(values, shape))
+            terms[i] = tf.IndexedSlices(gradient.values, gradient.indices)
         else:
             terms[i] = tf.cast(gradient, working_dtype(variable))
-    for i, total in (context.all_reduce("SUM", terms) if terms else {}).items():
-        results[i] = total
+    for i, total in sum_over_replicas(terms).items():
+        is_sparse = isinstance(total, tf.IndexedSlices)
+        results[i] = Rows(total.indices, total.values) if is_sparse else total
     return results
 
 

@@ -1,0 +1,54 @@
+"""Sums over TensorFlow's replicas, in dtypes and shapes that every collective takes."""
+
+import collections
+from typing import Any
+
+import tensorflow as tf
+
+# Smaller tensors share a collective. A larger one is not worth copying into a pack.
+_PACKED_VALUES = 2**20
+
+
+def sum_over_replicas(values: Any) -> Any:
+    """Sums a nest of tensors, `tf.IndexedSlices` and None. Every replica must call it.
+
+    16-bit floats are summed in float32 and rounded once. Sparse rows stay rows, and may repeat.
+    """
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return values
+    flat = tf.nest.flatten(values)
+    packs: dict[object, dict[int, tf.Tensor]] = collections.defaultdict(dict)
+    for i, value in enumerate(flat):
+        if isinstance(value, tf.IndexedSlices):
+            indices, rows = map(join_over_replicas, (value.indices, value.values))
+            flat[i] = tf.IndexedSlices(rows, indices, value.dense_shape)
+        elif value is not None:
+            sent = _widened(value)
+            is_large = (sent.shape.num_elements() or 0) > _PACKED_VALUES
+            packs[i if is_large else sent.dtype.name][i] = sent
+    for pack in packs.values():
+        for i, total in context.all_reduce("SUM", pack).items():
+            flat[i] = tf.ensure_shape(tf.cast(total, flat[i].dtype), flat[i].shape)
+    return tf.nest.pack_sequence_as(values, flat)
+
+
+def join_over_replicas(rows: tf.Tensor) -> tf.Tensor:
+    """The rows of all replicas, in the replicas' order. Any of them may have none."""
+    context = tf.distribute.get_replica_context()
+    # A collective crashes on empty tensors, so each replica adds a row that is dropped again.
+    sent = _widened(rows)
+    spare = tf.zeros(tf.concat([[1], tf.shape(sent)[1:]], 0), sent.dtype)
+    joined = context.all_gather(tf.concat([sent, spare], 0), axis=0)
+    own = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync, dtype="int64")
+    counts = context.all_reduce("SUM", own * tf.shape(rows, tf.int64)[0])
+    parts = tf.split(joined, counts + 1, num=context.num_replicas_in_sync)
+    kept = tf.cast(tf.concat([part[:-1] for part in parts], 0), rows.dtype)
+    return tf.ensure_shape(kept, [None, *rows.shape[1:]])
+
+
+def _widened(value: tf.Tensor) -> tf.Tensor:
+    """NCCL takes no bfloat16, and of the integers only int64 lives on a GPU."""
+    if not value.dtype.is_floating:
+        return tf.cast(value, tf.int64)
+    return tf.cast(value, tf.float64 if value.dtype == tf.float64 else tf.float32)
