@@ -27,13 +27,12 @@ def strategy():
 @pytest.fixture
 def float64():
     """Lets the backend use float64, which JAX and PyTorch do not by default."""
-    before, context = keras.config.x64_mode(), contextlib.nullcontext()
-    if keras.backend.backend() == "jax":
-        import jax
+    with contextlib.ExitStack() as stack:
+        if keras.backend.backend() == "jax":
+            import jax
 
-        context = jax.enable_x64(True)
-    else:
-        keras.config.set_x64_mode("explicit_x64")
-    with context:
+            stack.enter_context(jax.enable_x64(True))
+        elif hasattr(keras.config, "x64_mode"):
+            stack.callback(keras.config.set_x64_mode, keras.config.x64_mode())
+            keras.config.set_x64_mode("explicit_x64")
         yield
-    keras.config.set_x64_mode(before)

@@ -1,6 +1,7 @@
 """What tests on every backend share."""
 
 import contextlib
+import re
 import warnings
 
 import keras
@@ -13,6 +14,7 @@ from tf_generic_adam.schedules import InversePowerDecay
 
 BACKEND = keras.backend.backend()
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs TensorFlow")
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 ignore_missing_gradients = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 
 
@@ -84,10 +86,23 @@ def assert_same(actual, expected):
 
 
 @contextlib.contextmanager
-def no_warnings():
+def no_warnings(strict=False):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        if not strict:  # `everything` is lazy on a model without embeddings.
+            warnings.filterwarnings("ignore", "`lazy=True` has no effect")
         yield
+
+
+@contextlib.contextmanager
+def one_warning(pattern):
+    """Of the warnings that users see, exactly one is given, and it matches."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", UserWarning)
+        yield
+    texts = [str(warning.message) for warning in caught]
+    assert len(texts) == 1 and re.search(pattern, texts[0]), texts
 
 
 def everything(state_dtype="bfloat16"):

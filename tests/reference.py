@@ -78,6 +78,7 @@ class Reference:
         names = ("learning_rate", "beta_1", "beta_2", "weight_decay")
         alpha, beta, theta, decay = (at(self.o.get(name) or 0, self.t) for name in names)
         alpha = alpha * self.factors[i]
+        g = -g if self.o.get("maximize") else g
         self.m[i] = np.where(rows, beta * self.m[i] + (1 - beta) * g, self.m[i])
         self.v[i] = np.where(rows, theta * self.v[i] + (1 - theta) * g * g, self.v[i])
         peak = np.maximum(self.u[i], self.v[i]) if self.o.get("amsgrad") else self.v[i]
@@ -85,7 +86,12 @@ class Reference:
         self.products[i] *= (beta, theta)
         first, second = 1 - self.products[i] if self.o["bias_correction"] else (1, 1)
         below = np.sqrt(self.u[i] / second) + self.o["epsilon"]
-        step = np.where(below == 0, 0, self.m[i] / first / np.where(below == 0, 1, below))
+        above = self.m[i] / first
+        if self.o.get("nesterov"):
+            ahead = at(self.o["beta_1"], self.t + 1)
+            first_ahead = 1 - ahead * self.products[i][0] if self.o["bias_correction"] else 1
+            above = ahead * self.m[i] / first_ahead + (1 - beta) * g / first
+        step = np.where(below == 0, 0, above / np.where(below == 0, 1, below))
         moved = self.x[i] * (1 - alpha * decay * self.decays[i]) - alpha * step
         self.x[i] = np.where(rows, moved, self.x[i])
         if self.constraints[i]:

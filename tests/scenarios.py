@@ -9,8 +9,8 @@ from reference import Reference, Sparse
 from tf_generic_adam import GenericAdam
 from tf_generic_adam.schedules import GeometricBeta, InversePowerDecay, PowerBeta
 
-# The first is large enough to be a block of its own. The others are packed.
-SHAPES = [(8200, 8), (7, 3), (), (16,), (2, 3, 5)]
+# The first is a block of its own, which no tile divides. The others are packed.
+SHAPES = [(8203, 7), (7, 3), (), (16,), (2, 3, 5)]
 
 # Each choice for the optimizer, beside the same for the reference.
 SCHEDULED = {
@@ -40,7 +40,9 @@ PLAIN = {
     "use_ema": [False, True],
     "ema_momentum": [0.7],
     "ema_overwrite_frequency": [None, 2],
-    "jit_compile": [True, True, True, False],
+    "jit_compile": ["auto", "auto", True, False],
+    "nesterov": [False, True],
+    "maximize": [False, True],
 }
 CLIPS = [{}, {"clipnorm": 1.5}, {"global_clipnorm": 3.0}, {"clipvalue": 0.5}]
 

@@ -19,9 +19,11 @@ BAD = {
     "amsgrad": ["no", 0.004],
     "bias_correction": [None],
     "initial_accumulator_value": [-1],
-    "jit_compile": ["auto"],
+    "jit_compile": ["yes", None],
     "lazy": [2],
-    "state_dtype": ["float16", "int8", "half an hour"],
+    "nesterov": ["yes"],
+    "maximize": [None],
+    "state_dtype": ["float16", "half an hour"],
     "skip_nonfinite": ["yes"],
     "learning_rate_multipliers": [[0.1]],
     "weight_decay": [-0.1, np.nan],
@@ -78,7 +80,7 @@ def test_bad_call(make, message):
 
 @pytest.mark.parametrize(
     "make",
-    [int, np.float32, np.int64, np.array, keras.ops.array, keras.Variable, lambda a: lambda: a],
+    [int, np.float32, np.int64, np.array, keras.ops.array, lambda a: lambda: a],
 )
 def test_any_scalar_is_a_learning_rate(make):
     weights = variables([0.0])
@@ -112,7 +114,7 @@ def test_bad_apply_changes_nothing(built, gradients, positions, message):
 def test_unknown_variable():
     optimizer = GenericAdam()
     optimizer.build(variables([0.0]))
-    with pytest.raises(ValueError, match="Unknown variable"):
+    with pytest.raises(ValueError, match=r"Unknown variable.*optimizer\.build"):
         apply(optimizer, [1.0], variables([0.0]))
 
 

@@ -1,9 +1,9 @@
-"""16-bit weights, 16-bit state and mixed precision."""
+"""16-bit weights and mixed precision."""
 
 import keras
 import numpy as np
 import pytest
-from helpers import apply, assert_same, small_model, train, value, variables
+from helpers import apply, small_model, train, value, variables
 from reference import Reference
 
 from tf_generic_adam import GenericAdam
@@ -52,33 +52,3 @@ def test_low_precision_training_follows_float32(policy):
     losses = [train(m, 10, epochs=3).history["loss"] for m in (model, exact)]
     np.testing.assert_allclose(*losses, rtol=0.02)
     assert losses[0][-1] < 0.95 * losses[0][0]
-
-
-def slots(optimizer, name):
-    return [v for v in optimizer.variables if v.name.endswith(f"_{name}")]
-
-
-def test_bfloat16_state_is_half_the_size_and_keeps_moving():
-    weights, optimizer = variables([np.zeros(4000)]), GenericAdam(state_dtype="bfloat16")
-    reference = Reference([np.zeros(1)])
-    for size in [1.0] * 1000 + [0.3] * 500:
-        apply(optimizer, [np.full(4000, size)], weights)
-        reference.apply([[size]])
-    (momentum,), (root,) = slots(optimizer, "momentum"), slots(optimizer, "root")
-    assert momentum.dtype == root.dtype == "bfloat16"
-    # Rounding to nearest would have frozen v. Here each value is noisy and their mean is right.
-    assert value(root).mean() == pytest.approx(reference.v[0][0] ** 0.5, rel=3e-3)
-    assert value(momentum).mean() == pytest.approx(0.3, rel=1e-3)
-    assert value(weights[0]).mean() == pytest.approx(reference.x[0][0], rel=3e-3)
-
-
-def test_bfloat16_rounding_is_reproducible_whatever_the_packing():
-    def run(pack):
-        weights = variables([np.zeros((5, 3)), np.zeros(40), np.zeros(())])
-        optimizer, random = GenericAdam(0.1, state_dtype="bfloat16"), np.random.RandomState(0)
-        optimizer._runtime.packs &= pack
-        for _ in range(5):
-            apply(optimizer, [random.normal(size=tuple(w.shape)) for w in weights], weights)
-        return slots(optimizer, "momentum") + slots(optimizer, "root")
-
-    assert_same(run(pack=True), run(pack=False))

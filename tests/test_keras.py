@@ -79,27 +79,41 @@ def test_a_number_changed_by_a_callback_takes_effect(name, before, after):
 
 
 @pytest.mark.parametrize(
-    "name, new",
+    "name, new, for_reference",
     [
-        ("amsgrad", True),
-        ("clipvalue", 1e-9),
-        ("beta_1", PowerBeta()),
-        ("weight_decay", 0.5),
-        ("learning_rate", InversePowerDecay(0.1)),
+        ("clipvalue", 0.01, 0.01),
+        ("nesterov", True, True),
+        ("beta_1", PowerBeta(), lambda t: 1 - 1 / t),
+        ("weight_decay", 0.5, 0.5),
+        ("learning_rate", InversePowerDecay(0.1), lambda t: 0.1 / t**0.5),
     ],
 )
-def test_any_other_change_takes_effect_or_raises(name, new):
-    model, unchanged = small_model(GenericAdam(0.1)), small_model(GenericAdam(0.1))
-    train(model, 2)
-    try:
-        setattr(model.optimizer, name, new)
-        took_effect = True
-    except ValueError as error:
-        assert name in str(error)
-        took_effect = False
-    train(model, 2, start=2)
-    train(unchanged, 4)
-    assert np.allclose(value(model.weights[0]), value(unchanged.weights[0])) != took_effect
+def test_another_change_takes_effect_until_a_step_is_compiled(name, new, for_reference):
+    model = small_model(GenericAdam(0.1))
+    model.optimizer.build(model.trainable_variables)
+    setattr(model.optimizer, name, new)
+    train(model, 4)
+    assert_close(model.weights, expected(4, **{"learning_rate": 0.1, name: for_reference}).x)
+
+    late = small_model(GenericAdam(0.1))
+    train(late, 2)
+    if BACKEND == "torch":  # Which compiles nothing.
+        setattr(late.optimizer, name, new)
+    else:
+        with pytest.raises(ValueError, match=f"`{name}` cannot change.*compiled"):
+            setattr(late.optimizer, name, new)
+    train(late, 2, start=2)
+    unchanged = np.allclose(value(late.weights[0]), expected(4, learning_rate=0.1).x[0], atol=1e-5)
+    assert unchanged == (BACKEND != "torch")
+
+
+@pytest.mark.parametrize("name, new", [("amsgrad", True), ("state_dtype", "int8"), ("lazy", True)])
+def test_what_decides_the_state_cannot_change_once_it_is_built(name, new):
+    optimizer = GenericAdam()
+    optimizer.build(variables([0.0]))
+    with pytest.raises(ValueError, match=f"`{name}` cannot change.*built"):
+        setattr(optimizer, name, new)
+    assert not getattr(optimizer, name)
 
 
 def test_learning_rate_callbacks():
@@ -137,6 +151,7 @@ def test_model_that_is_built_by_its_first_step():
     np.testing.assert_allclose(abs(value(model.weights[-1])), 0.1, rtol=1e-5)
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="not in this Keras")
 def test_multi_optimizer():
     kernels, biases = GenericAdam(0.01), GenericAdam(0.03)
     routes = keras.optimizers.OptimizerMap(kernels, {".*bias": biases})

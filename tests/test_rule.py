@@ -134,7 +134,7 @@ def test_gradients_of_any_size_equal_the_reference(options):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
 def test_finite_gradients_never_give_other_weights(dtype, state_dtype, float64):
     top = {"float16": 6e4, "float64": 1.7e308}.get(dtype, 3.38e38)
     gradients = [[top, -top, 0], [-top, 1e-7, 0], [1e-30, 1e-7, top], [1e-7, 0, 1e-30]] * 2
@@ -143,7 +143,7 @@ def test_finite_gradients_never_give_other_weights(dtype, state_dtype, float64):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
 def test_a_nonfinite_gradient_is_not_hidden(bad, state_dtype):
     x = follow(GenericAdam(state_dtype=state_dtype), [[bad, 1.0]])[0]
     assert np.isnan(x[0]) and np.isfinite(x[1])

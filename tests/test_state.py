@@ -28,6 +28,10 @@ def plain():
     return GenericAdam(0.05)
 
 
+def in_8_bits():
+    return GenericAdam(0.05, amsgrad=True, state_dtype="int8")
+
+
 def via_keras(model, fresh, folder):
     model.save(folder / "model.keras")
     return keras.models.load_model(folder / "model.keras")
@@ -75,7 +79,7 @@ def via_optimizer_copy(model, fresh, folder):
 def via_set_weights(model, fresh, folder):
     fresh.set_weights(model.get_weights())
     fresh.optimizer.build(fresh.trainable_variables)
-    fresh.optimizer.set_weights([v.numpy() for v in model.optimizer.variables])
+    fresh.optimizer.set_weights(model.optimizer.get_weights())
     return fresh
 
 
@@ -102,7 +106,9 @@ def assert_goes_on_alike(model, resumed):
 
 
 @pytest.mark.parametrize("via", FILES + OTHERS)
-@pytest.mark.parametrize("make, dtype", [(plain, None), (everything, "bfloat16")])
+@pytest.mark.parametrize(
+    "make, dtype", [(plain, None), (everything, "bfloat16"), (in_8_bits, None)]
+)
 def test_training_goes_on_exactly(via, make, dtype, tmp_path):
     model = small_model(make(), dtype)
     train(model, 4)
@@ -128,7 +134,7 @@ def test_numbers_changed_on_the_way_are_state(via, tmp_path):
 def test_a_setting_chosen_for_the_new_run_stays(tmp_path):
     model = small_model(plain())
     train(model, 4)
-    fresh = small_model(GenericAdam(beta_1=0.5, gradient_accumulation_steps=2))
+    fresh = small_model(GenericAdam(0.05, beta_1=0.5, gradient_accumulation_steps=2))
     with no_warnings():
         optimizer = via_weights(model, fresh, tmp_path).optimizer
         optimizer.learning_rate = 0.25
@@ -192,9 +198,9 @@ def assert_ignored(load, model, message):
     "other, message",
     [
         (lambda: keras.optimizers.Adam(0.5), "another kind of optimizer"),
-        (lambda: GenericAdam(0.5, amsgrad=True), "peak"),
-        (lambda: GenericAdam(0.5, state_dtype="bfloat16"), "bfloat16"),
-        (lambda: GenericAdam(0.5, gradient_accumulation_steps=3), "gradient_accumulation_steps=3"),
+        (lambda: GenericAdam(0.05, amsgrad=True), "amsgrad=True"),
+        (lambda: GenericAdam(0.05, state_dtype="bfloat16"), "bfloat16"),
+        (lambda: GenericAdam(0.05, gradient_accumulation_steps=3), "gradient_accumulation_steps=3"),
     ],
 )
 def test_another_state_is_not_applied(via, built, other, message, tmp_path):
@@ -238,8 +244,8 @@ def test_a_checkpoint_inside_a_function_is_refused_rather_than_stale(tmp_path):
 def test_a_newer_format_is_not_guessed_at():
     optimizer, store = GenericAdam(), {}
     optimizer.save_own_variables(store)
-    header = store["generic_adam"].tobytes().replace(b'"version": 1', b'"version": 2')
-    with pytest.warns(UserWarning, match="format version 2"):
+    header = store["generic_adam"].tobytes().replace(b'"version": 2', b'"version": 3')
+    with pytest.warns(UserWarning, match="format version 3"):
         optimizer.load_own_variables(store | {"generic_adam": np.frombuffer(header, "uint8")})
 
 

@@ -1,6 +1,7 @@
 """Facts about a variable, be it a `keras.Variable` or a plain `tf.Variable`."""
 
 import keras
+import ml_dtypes
 import numpy as np
 
 from tf_generic_adam._types import Shape, Variable
@@ -18,7 +19,7 @@ def shape_of(variable: Variable) -> Shape:
 
 def dtype_of(variable: Variable) -> str:
     dtype = variable.dtype
-    return str(getattr(dtype, "name", None) or keras.backend.standardize_dtype(dtype))
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
 def to_array(value: Variable) -> np.ndarray:
@@ -27,6 +28,10 @@ def to_array(value: Variable) -> np.ndarray:
         return np.array(value)
     dtype = dtype_of(value)
     return np.asarray(keras.ops.convert_to_numpy(keras.ops.convert_to_tensor(value, dtype)), dtype)
+
+
+def largest(dtype: str) -> float:
+    return float(ml_dtypes.finfo(dtype).max)
 
 
 def working_dtype(variable: Variable) -> str:

@@ -7,8 +7,9 @@ import keras
 import numpy as np
 
 from tf_generic_adam import _checks
-from tf_generic_adam._sequences import sequences_of, unwrap
+from tf_generic_adam._state.memory import Memory
 from tf_generic_adam._variables import to_array
+from tf_generic_adam.convergence._sequences import sequences_of, unwrap
 from tf_generic_adam.optimizer import GenericAdam
 
 __all__ = ["AdamMonitor"]
@@ -38,16 +39,21 @@ class AdamMonitor(keras.callbacks.Callback):
         optimizer = unwrap(self.model.optimizer)
         t = np.array([max(1, int(to_array(optimizer.iterations)))])
         alpha, beta, theta = sequences_of(optimizer)
-        rate, rest = float(alpha.values(t)[0]), float(theta.complements(t)[0])
-        logs.update(alpha=rate, beta=float(beta.values(t)[0]), theta=1 - rest, chi=rate / rest**0.5)
-        logs.update(_step_sizes(optimizer, rate))
+        rate, one_minus_theta = float(alpha.values(t)[0]), float(theta.complements(t)[0])
+        logs.update(alpha=rate, beta=float(beta.values(t)[0]), theta=1 - one_minus_theta)
+        logs["chi"] = rate / one_minus_theta**0.5
+        logs.update(_step_sizes(optimizer._memory, rate))
         logs["skipped_updates"] = int(to_array(optimizer.skipped_updates))
 
 
-def _step_sizes(optimizer: GenericAdam, rate: float) -> dict[str, float]:
+def _step_sizes(memory: Memory, rate: float) -> dict[str, float]:
     least, greatest, total, count = math.inf, -math.inf, 0.0, 0
-    for factor, root in optimizer._divisors():
-        values = to_array(root)
+    for position, factor in enumerate(memory.options.selection.rate_factors):
+        assert memory.state is not None
+        _, root, max_root = memory.state.moments(position)
+        if root is None:
+            continue
+        values = to_array(root if max_root is None else max_root)
         sizes = rate * factor / values[values > 0].astype("float64")
         least, greatest = sizes.min(initial=least), sizes.max(initial=greatest)
         total, count = total + sizes.sum(), count + sizes.size

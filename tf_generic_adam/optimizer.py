@@ -1,22 +1,33 @@
 """The optimizer."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras.optimizers.schedules import LearningRateSchedule
 
-from tf_generic_adam import _checks, _gradients, _stock
-from tf_generic_adam._backend import backend
-from tf_generic_adam._backend.base import Runtime
-from tf_generic_adam._keras_private import read_stock_adam
-from tf_generic_adam._persistent import Persistent
-from tf_generic_adam._types import Variable
-from tf_generic_adam._update import Update
+from tf_generic_adam import _checks, _persistent
+from tf_generic_adam._backend import BackendRuntime, xp
+from tf_generic_adam._backend.runtime import Runtime
+from tf_generic_adam._compat import checkpoint
+from tf_generic_adam._compat import optimizer as compat
+from tf_generic_adam._options import settings
+from tf_generic_adam._options.options import Options, refuse_foreign_name
+from tf_generic_adam._state import files, stock, version_1
+from tf_generic_adam._state.matching import Source
+from tf_generic_adam._state.memory import Memory
+from tf_generic_adam._state.state import State, VariableMaker
+from tf_generic_adam._types import Gradient, Tensor, Variable
+from tf_generic_adam._update import arguments, coefficients
+from tf_generic_adam._update.order import Update
+from tf_generic_adam._variables import is_overwritten, path_of, to_array, working_dtype
 
 
 @keras.saving.register_keras_serializable("tf_generic_adam")
-class GenericAdam(Persistent):
+@checkpoint.checkpointed_through(lambda optimizer: optimizer._checkpoint_entries)
+class GenericAdam(keras.optimizers.Optimizer):
     """Kingma and Ba's Adam, with schedules for its betas and an update compiled by XLA.
 
     With t = 1, 2, … counting updates:
@@ -40,21 +51,32 @@ class GenericAdam(Persistent):
         amsgrad: Divide by the running maximum of v.
         bias_correction: If False, B1 = B2 = 1.
         initial_accumulator_value: v before the first update.
-        jit_compile: Compile the update with XLA, whatever the model's own setting.
+        nesterov: Look one update ahead with the momentum, as in Dozat's Nadam.
+        maximize: Climb: the gradient is negated.
+        jit_compile: Compile the update with XLA, whatever the model's own setting. "auto" does
+            so wherever the device has XLA.
         lazy: A sparse gradient changes only its own rows of m, v and x.
-        state_dtype: Storage of the moments: "bfloat16", "float32" or "float64". None is
+        state_dtype: Storage of the moments: "int8", "bfloat16", "float32" or "float64". None is
             float32, or float64 for float64 weights.
         skip_nonfinite: Drop an update that holds NaN or infinity, and count it in
             `skipped_updates`.
         learning_rate_multipliers: `{regular expression: factor}`. The first expression found
             in a variable's path scales its α, in the decay too.
-        **kwargs: The arguments of `keras.optimizers.Optimizer`. `weight_decay` may be a
-            schedule.
+        weight_decay: A number or a schedule.
+        clipnorm: Limit the norm of each variable's gradient.
+        clipvalue: Limit each value of the gradient.
+        global_clipnorm: Limit the norm of all gradients together.
+        use_ema: Keep a moving average of the weights, which `fit` ends with.
+        ema_momentum: How much of that average each update keeps.
+        ema_overwrite_frequency: Set the weights to their average after so many updates.
+        loss_scale_factor: Multiplies the loss, and divides the gradients again.
+        gradient_accumulation_steps: Average the gradients of so many calls for one update.
+        name: The start of the paths of the optimizer's variables.
     """
 
     def __init__(
         self,
-        learning_rate: float | LearningRateSchedule = 1e-3,
+        learning_rate: float | LearningRateSchedule | Callable[[], float] = 1e-3,
         beta_1: float | LearningRateSchedule = 0.9,
         beta_2: float | LearningRateSchedule = 0.999,
         epsilon: float = 1e-8,
@@ -62,32 +84,45 @@ class GenericAdam(Persistent):
         *,
         bias_correction: bool = True,
         initial_accumulator_value: float = 0.0,
-        jit_compile: bool = True,
+        nesterov: bool = False,
+        maximize: bool = False,
+        jit_compile: bool | str = "auto",
         lazy: bool = False,
         state_dtype: str | None = None,
         skip_nonfinite: bool = False,
         learning_rate_multipliers: Mapping[str, float] | None = None,
+        weight_decay: float | LearningRateSchedule | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
+        given = dict(locals())
         if type(self).update_step is not GenericAdam.update_step:
             raise TypeError(
                 f"{type(self).__name__} overrides `update_step`, but `apply` updates variables "
                 "in batches and would not call it. Override `apply` instead."
             )
-        own = {
-            "beta_1": beta_1,
-            "beta_2": beta_2,
-            "epsilon": epsilon,
-            "amsgrad": amsgrad,
-            "bias_correction": bias_correction,
-            "initial_accumulator_value": initial_accumulator_value,
-            "jit_compile": jit_compile,
-            "lazy": lazy,
-            "state_dtype": state_dtype,
-            "skip_nonfinite": skip_nonfinite,
-            "learning_rate_multipliers": learning_rate_multipliers,
-        }
-        super().__init__(learning_rate=learning_rate, own=own, **kwargs)
+        for key in kwargs.keys() - {"decay"}:  # Keras itself warns of that one.
+            refuse_foreign_name(key, kwargs[key], ValueError, or_misspelt=True)
+        runtime = BackendRuntime()
+        with runtime.outside_trace():
+            checked = settings.Settings.of(given)
+            # A callable keeps Keras from making a float32 variable for the rate. The name is
+            # not numbered, since a state tree is matched by paths.
+            super().__init__(learning_rate=float, name=name or "generic_adam", **kwargs)
+            new_variable = VariableMaker(self.name, runtime)
+            options = Options(checked, runtime, new_variable)
+            self._memory = Memory(self.name, options, runtime, new_variable, super().variables[0])
+        self._checkpoint_entries = checkpoint.Entries(files.CheckpointContent(self._memory))
+        self._has_checked_lazy = False
+        compat.set_rate_source(self, options.rate_source)
 
     @classmethod
     def from_adam(cls, stock_optimizer: keras.optimizers.Adam) -> Self:
@@ -96,45 +131,31 @@ class GenericAdam(Persistent):
         The state binds at `build` to any variables of the same order and shapes.
 
         >>> x, stock = keras.Variable([1.0]), keras.optimizers.Adam()
-        >>> stock.apply([keras.ops.ones(1)], [x])
-        >>> int(GenericAdam.from_adam(stock).iterations)
+        >>> _ = stock.apply([keras.ops.ones(1)], [x])
+        >>> int(GenericAdam.from_adam(stock).iterations.numpy())
         1
         """
-        name, adam = "stock_optimizer", stock_optimizer
-        if not isinstance(adam, keras.optimizers.Adam):
-            _checks.refuse(name, adam, "a Keras Adam or AdamW (of a wrapper, `inner_optimizer`)")
-        if not adam.built:
-            _checks.refuse(name, adam, "built. Train or load it first, or start a new GenericAdam")
-        stock = read_stock_adam(adam)
-        config = keras.optimizers.Adam.get_config(adam) | {"learning_rate": stock["rate"]}
-        # To stock Keras, 0 means "off" for these.
-        for off in ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps"):
-            config[off] = config[off] or None
-        optimizer = cls(**(config | {"name": None}))
-        optimizer._selection.remember(stock["variables"], stock["decays"])
-        optimizer._restore(_stock.translate(stock, optimizer), "copy")
+        optimizer = cls(**stock.arguments_of(stock_optimizer))
+        memory, weights = optimizer._memory, compat.weights_of(stock_optimizer)
+        excluded = [not compat.decays(stock_optimizer, weight) for weight in weights]
+        memory.options.selection.exclude_by_position(weights, excluded)
+        memory.restore(stock.state_of(stock_optimizer, memory.options.settings), Source.COPY)
         return optimizer
 
-    @backend.as_written
+    # Updating
+
+    @BackendRuntime.as_written
     def apply(
         self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
         """Makes one update, or with `gradient_accumulation_steps` one call towards it."""
-        if trainable_variables is None and len(grads):
-            if self._state is None:
-                raise ValueError(
-                    "When passing `grads` without `variables`, the optimizer must already be "
-                    "built. Call `optimizer.build(trainable_variables)` first."
-                )
-            trainable_variables = self._state.weights
-        grads, variables = (
-            list(grads),
-            list(() if trainable_variables is None else trainable_variables),
-        )
+        if trainable_variables is None:
+            trainable_variables = self._built_state("apply").weights if len(grads) else ()
+        grads, variables = list(grads), list(trainable_variables)
         if grads or variables:
             self._dispatch(Update.apply, grads, variables)
 
-    @backend.as_written
+    @BackendRuntime.as_written
     def update_step(self, gradient: Any, variable: Variable, learning_rate: Any) -> None:
         """Moves one variable and its moments by the rule, weight decay included.
 
@@ -142,39 +163,224 @@ class GenericAdam(Persistent):
         """
         self._dispatch(lambda u, g: u.step_only(g, learning_rate), [gradient], [variable])
 
-    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        """With `use_ema`, sets the variables to their moving averages."""
-        if self.use_ema and self._state is not None:
-            started = self._state.started(self._runtime)
-            for variable, i in zip(var_list, self._positions(var_list), strict=True):
-                if (average := self._state.averages[i]) is not None:
-                    value = self._runtime.read(average), self._runtime.read(variable)
-                    self._runtime.initialize(variable, backend.where(started, *value))
-
-    def _divisors(self) -> Iterator[tuple[float, Variable]]:
-        """Each variable's learning rate multiplier, and the √v or √u that divides its step."""
-        named = self._named()
-        for i, factor in enumerate(self._selection.factors):
-            if (root := named.get(f"{i}.{'peak' if self.amsgrad else 'root'}")) is not None:
-                yield factor, root
-
     def _dispatch(
         self,
-        action: Callable[[Update, list[Any]], None],
+        action: Callable[[Update, list[Gradient]], None],
         grads: list[Any],
         variables: list[Variable],
     ) -> None:
-        _gradients.check_variables(variables, self._key)
-        gradients = _gradients.convert(grads, variables, self._runtime)
-        self.build(variables)
-        state, positions = self._state, self._positions(variables)
-        assert state is not None
+        memory = self._memory
+        arguments.check_variables(variables, self._key)
+        gradients = arguments.convert(grads, variables, memory.runtime)
+        if not self.built:
+            self.build(variables)
+        positions = [self._position(variable) for variable in variables]
+        if memory.options.settings.lazy and not self._has_checked_lazy:
+            self._has_checked_lazy = True
+            if message := arguments.why_not_lazy(gradients, variables):
+                warnings.warn(message, stacklevel=3)
+        memory.options.is_traced |= memory.runtime.is_tracing(memory.iterations)
 
-        def update(runtime: Runtime, gradients: Sequence[Any]) -> None:
-            by_position = dict(zip(positions, gradients, strict=True))
-            ordered = [by_position.get(i) for i in range(len(state.weights))]
-            action(Update(self, state, runtime), ordered)
+        def update(runtime: Runtime, summed: Sequence[Gradient]) -> None:
+            by_position = dict(zip(positions, summed, strict=True))
+            action(Update(memory, runtime), [by_position.get(i) for i in memory.positions.values()])
 
-        if self._runtime.is_tracing(self.iterations):
-            self._traced = True
-        self._runtime.on_each_copy(update, gradients, variables)
+        memory.runtime.on_each_copy(update, gradients, variables)
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """With `use_ema`, sets the variables to their moving averages. `fit` calls it last.
+
+        It also raises what a compiled step could not: that a beta's schedule has left its range.
+        """
+        memory, runtime = self._memory, self._memory.runtime
+        if memory.state is None:
+            return
+        if not runtime.is_tracing(memory.iterations):
+            memory.check_no_update_was_lost()
+            coefficients.raise_if_stuck(memory)
+        if memory.options.settings.use_ema:
+            has_started, averages = memory.state.has_started(runtime), memory.state.averages
+            for variable in var_list:
+                if (average := averages[self._position(variable)]) is not None:
+                    choices = runtime.read(average), runtime.read(variable)
+                    runtime.initialize(variable, xp.where(has_started, *choices))
+
+    # State
+
+    @BackendRuntime.as_written
+    def build(self, variables: Sequence[Variable]) -> None:
+        """Creates the state for `variables`, and binds any state that was loaded before.
+
+        Called again with another list, as after unfreezing layers, it keeps the state of the
+        variables that it knows and starts the others afresh. Compile the model again afterwards.
+
+        >>> x, y, optimizer = keras.Variable(0.0), keras.Variable(0.0), GenericAdam(beta_1=0.5)
+        >>> optimizer.apply([1.0], [x])
+        >>> optimizer.build([y, x])
+        >>> [float(optimizer.moments(each)[0]) for each in (x, y)]
+        [0.5, 0.0]
+        """
+        variables, memory = list(variables), self._memory
+        arguments.check_variables(variables, self._key)
+        keys = [self._key(variable) for variable in variables]
+        if memory.state and keys == list(memory.positions):
+            return
+        with memory.runtime.outside_trace():
+            for variable in variables:
+                memory.runtime.check_placement(variable)
+            state = memory.build(variables, self._key)
+        use_ema = memory.options.settings.use_ema
+        compat.show_variables(self, state.weights, state.averages if use_ema else None)
+        self.built = True
+
+    def reset(self) -> None:
+        """Returns to the state, the step and the numbers of a newly constructed optimizer.
+
+        A compiled training step stays valid.
+
+        >>> optimizer = GenericAdam(0.5)
+        >>> optimizer.learning_rate = 0.25
+        >>> optimizer.reset()
+        >>> float(optimizer.learning_rate.numpy())
+        0.5
+        """
+        self._memory.reset()
+
+    def moments(self, variable: Variable) -> tuple[Tensor, Tensor]:
+        """m and v, as tensors of the variable's shape, however they are stored.
+
+        >>> x, optimizer = keras.Variable(0.0), GenericAdam(beta_1=0.5, beta_2=0.75)
+        >>> optimizer.apply([4.0], [x])
+        >>> [float(moment) for moment in optimizer.moments(x)]
+        [2.0, 4.0]
+        """
+        state, position = self._built_state("moments"), self._position(variable)
+        if is_overwritten(variable):
+            _checks.refuse("variable", variable, "one that is not overwritten with its gradient")
+        momentum, root, _ = state.moments(position)
+        dtype = max(working_dtype(variable), working_dtype(root))
+        return xp.cast(momentum, dtype) * 1.0, xp.cast(root, dtype) * xp.cast(root, dtype)
+
+    @property
+    def iterations(self) -> Variable:
+        """The number of updates so far. Dropped updates and accumulating calls do not count."""
+        return self._memory.iterations
+
+    @property
+    def skipped_updates(self) -> Variable:
+        """The number of updates that were dropped."""
+        return self._memory.skipped_updates
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The counters, the assigned numbers and the slots. Small variables share theirs."""
+        return self._memory.variables
+
+    def get_weights(self) -> list[np.ndarray]:
+        """The values of `variables`, as `set_weights` takes them."""
+        self._memory.check_no_update_was_lost()
+        return [to_array(variable) for variable in self.variables]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Sets the state to another `GenericAdam`'s `get_weights()`, or raises."""
+        files.load_list(self._memory, weights)
+
+    def save_own_variables(self, store: compat.Store) -> None:
+        self._memory.snapshot().write(store)
+
+    def load_own_variables(self, store: compat.Store) -> None:
+        if len(store.keys()):
+            # Keras loads a model's own optimizer after its layers.
+            is_last = compat.path_in_file(store).split("/")[0] == "optimizer"
+            if files.load(self._memory, store, Source.MODEL_FILE if is_last else Source.FILE) == 1:
+                version_1.restore_loss_scale(self, store)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _persistent._rebuild, (type(self), self._arguments(), files.to_bytes(self._memory))
+
+    def _key(self, variable: Variable) -> Hashable:
+        return compat.key_of(self, variable)
+
+    def _position(self, variable: Variable) -> int:
+        if (key := self._key(variable)) not in self._memory.positions:
+            raise ValueError(
+                f"Unknown variable: '{path_of(variable)}'. The optimizer was built on other "
+                "variables. Call `optimizer.build(variables)` with all that are to be trained "
+                "now: those that it knows keep their state."
+            )
+        return self._memory.positions[key]
+
+    def _built_state(self, method: str) -> State:
+        if self._memory.state is None:
+            raise ValueError(
+                f"For this call of `{method}`, the optimizer must already be built. Call "
+                "`optimizer.build(trainable_variables)` first."
+            )
+        return self._memory.state
+
+    # Settings
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate of the next update: its variable, or the value of its schedule."""
+        return super().learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self._memory.options.set_rate(value)
+        compat.set_rate_source(self, self._memory.options.rate_source)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_constructed = "_memory" in vars(self)
+        if name in _PLAIN_SETTINGS:
+            # Before that, Keras' constructor assigns its defaults.
+            if is_constructed:
+                self._memory.options.set(name, value)
+            return
+        if is_constructed and not name.startswith("_") and not hasattr(self, name):
+            refuse_foreign_name(name, value, AttributeError, or_misspelt=type(self) is GenericAdam)
+        super().__setattr__(name, value)
+
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """Exempts variables, and those that match one of `var_names`, from decay.
+
+        Each of `var_names` is a regular expression. It is searched in the variables' names, or
+        in their paths if no name matches. Calls add up, are saved, and must precede `build`.
+        """
+        if self.built:
+            raise ValueError(
+                "`exclude_from_weight_decay()` can only be configured before the optimizer is "
+                "built. Call it before the first update, or on a new optimizer."
+            )
+        self._memory.options.selection.exclude(var_list, var_names)
+
+    def _arguments(self) -> dict[str, Any]:
+        """The config, with schedules as objects."""
+        options = self._memory.options
+        selection = options.selection.get_config()
+        config = {"name": self.name} | options.current().as_arguments()
+        return config | ({"selection": selection} if selection else {})
+
+    def get_config(self) -> dict[str, Any]:
+        return settings.serialized(self._arguments())
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        given = settings.deserialized(config, custom_objects)
+        selection = given.pop("selection", None)
+        optimizer = cls(**given)
+        if selection:
+            optimizer._memory.options.selection.set_config(selection)
+        return optimizer
+
+
+def _reading(name: str) -> property:
+    return property(lambda optimizer: optimizer._memory.options.get(name))
+
+
+# Each of these reads as an attribute, and is assigned through `__setattr__`.
+_PLAIN_SETTINGS = set(settings.NAMES) - {"learning_rate"}
+for _name in _PLAIN_SETTINGS:
+    setattr(GenericAdam, _name, _reading(_name))

@@ -9,7 +9,7 @@ import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
 from tf_generic_adam import _checks
-from tf_generic_adam._backend import backend, wide
+from tf_generic_adam._backend import precise, xp
 from tf_generic_adam._types import Tensor
 
 __all__ = ["BetaSchedule", "GeometricBeta", "InversePowerDecay", "PowerBeta"]
@@ -30,7 +30,7 @@ class InversePowerDecay(LearningRateSchedule):
         self.power = _checks.number("power", power)
 
     def __call__(self, step: Any) -> Tensor:
-        return self.initial_learning_rate / (wide(step) + 1.0) ** self.power
+        return self.initial_learning_rate / (precise(step) + 1.0) ** self.power
 
     def get_config(self) -> dict[str, Any]:
         return {"initial_learning_rate": self.initial_learning_rate, "power": self.power}
@@ -56,7 +56,7 @@ class BetaSchedule(LearningRateSchedule):
         raise NotImplementedError(f"{type(self).__name__} must implement `complement(step)`.")
 
     def __call__(self, step: Any) -> Tensor:
-        return 1.0 - wide(self.complement(step))
+        return 1.0 - precise(self.complement(step))
 
 
 @_register
@@ -74,9 +74,9 @@ class PowerBeta(BetaSchedule):
         self.scale = _checks.number("scale", scale, 0, self.min_step**self.power, "(]", why)
 
     def complement(self, step: Any) -> Tensor:
-        t = backend.maximum(wide(step) + 1.0, wide(self.min_step))
+        t = xp.maximum(precise(step) + 1.0, precise(self.min_step))
         # Rounding must not push a first beta of 0 below 0.
-        return backend.clip(self.scale / t**self.power, 0.0, 1.0)
+        return xp.clip(self.scale / t**self.power, 0.0, 1.0)
 
     def get_config(self) -> dict[str, Any]:
         return {"scale": self.scale, "power": self.power, "min_step": self.min_step}
@@ -95,8 +95,8 @@ class GeometricBeta(BetaSchedule):
         self.decay = _checks.number("decay", decay, high=1, bounds="[]")
 
     def complement(self, step: Any) -> Tensor:
-        decayed = -backend.expm1((wide(step) + 1.0) * backend.log1p(wide(self.decay - 1)))
-        return backend.clip((1 - self.beta) + self.beta * decayed, 0.0, 1.0)
+        decayed = -xp.expm1((precise(step) + 1.0) * xp.log1p(precise(self.decay - 1)))
+        return xp.clip((1 - self.beta) + self.beta * decayed, 0.0, 1.0)
 
     def get_config(self) -> dict[str, Any]:
         return {"beta": self.beta, "decay": self.decay}
@@ -105,5 +105,5 @@ class GeometricBeta(BetaSchedule):
 def complement_of(schedule: LearningRateSchedule, step: Any) -> Tensor:
     """1 − beta at `step`, for any Keras schedule that serves as a beta."""
     if isinstance(schedule, BetaSchedule):
-        return wide(schedule.complement(step))
-    return 1.0 - wide(schedule(step))
+        return precise(schedule.complement(step))
+    return 1.0 - precise(schedule(step))

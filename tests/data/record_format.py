@@ -4,22 +4,24 @@ Run from the project's root: `PYTHONPATH=tests python tests/data/record_format.p
 """
 
 import pathlib
+import pickle
 
 import numpy as np
 import tensorflow as tf
 from helpers import everything, small_model, train, value
 
-from tf_generic_adam._saved_state import VERSION
+from tf_generic_adam._state.saved import VERSION
 
-for dtype in ("float32", "bfloat16"):
+for dtype in ("float32", "bfloat16", "int8"):
     folder = pathlib.Path(__file__).with_name(f"format_{VERSION}") / dtype
     folder.mkdir(parents=True)
-    model = small_model(everything(dtype), dtype)
+    model = small_model(everything(dtype), "bfloat16" if dtype == "bfloat16" else "float32")
     train(model, 7)  # Two updates, and one call into the third window.
     model.save(folder / "model.keras")
     model.save_weights(folder / "model.weights.h5")
     tf.train.Checkpoint(model=model).write(str(folder / "checkpoint"))
-    state = np.concatenate([value(v).ravel() for v in model.optimizer.variables])
+    (folder / "optimizer.pickle").write_bytes(pickle.dumps(model.optimizer))
+    (folder / "set_weights.pickle").write_bytes(pickle.dumps(model.optimizer.get_weights()))
     train(model, 5, start=7)
     weights = np.concatenate([value(w).ravel() for w in model.weights])
-    np.savez(folder / "expected.npz", state=state, weights_after_five_more=weights)
+    np.savez(folder / "expected.npz", weights_after_five_more=weights)

@@ -26,8 +26,8 @@ def run_torch(cls, learning_rate, epsilon, **options):
         yield x.tolist()
 
 
-def run_optax(learning_rate, epsilon):
-    optimizer, x = optax.adam(learning_rate, eps=epsilon), START
+def run_optax(learning_rate, epsilon, **options):
+    optimizer, x = optax.adam(learning_rate, eps=epsilon, **options), START
     state = optimizer.init(x)
     for gradient in GRADIENTS:
         update, state = optimizer.update(gradient, state)
@@ -43,6 +43,9 @@ def runs():
         yield "torch.optim.Adam", amsgrad, run_torch(torch.optim.Adam, **amsgrad)
         yield "torch.optim.AdamW", decayed, run_torch(torch.optim.AdamW, **decayed)
         yield "optax.adam", plain, run_optax(**plain)
+        nesterov, climbing = plain | {"nesterov": True}, decayed | {"maximize": True}
+        yield "optax.adam", nesterov, run_optax(**nesterov)
+        yield "torch.optim.AdamW", climbing, run_torch(torch.optim.AdamW, **climbing)
 
 
 record = {

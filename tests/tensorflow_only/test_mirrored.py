@@ -13,8 +13,8 @@ from tf_generic_adam import GenericAdam
 
 def assert_mirrored(variables):
     for variable in variables:
-        if hasattr(variable.value, "values"):
-            assert_same(variable.value.values[:1], variable.value.values[1:])
+        first, second = variable.value.values
+        assert_same([first], [second])
 
 
 def join(a, b):
@@ -68,14 +68,29 @@ def test_fit_and_resume_on_one_device(strategy, make, tmp_path):
         each.optimizer.learning_rate = 0.02
         train(each, 3, start=5)
         assert_close(each.weights, single.get_weights())
-        assert_mirrored(each.weights)
+    for each in (model, mirrored):
+        assert_mirrored(each.weights + each.optimizer.variables)
 
 
-def test_replicas_round_bfloat16_state_alike(strategy):
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_replicas_round_narrow_state_alike(strategy, state_dtype):
     with strategy.scope():
-        model = small_model(GenericAdam(0.1, state_dtype="bfloat16"))
+        model = small_model(GenericAdam(0.1, state_dtype=state_dtype))
     train(model, 5)
-    assert_mirrored(model.weights)
+    assert_mirrored(model.weights + model.optimizer.variables)
+
+
+@pytest.mark.parametrize("overflowing", [slice(0, 4), slice(4, 8)], ids=["first", "second"])
+def test_an_overflow_on_either_replica_leaves_the_weights_alone(strategy, overflowing):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, dtype="mixed_float16")])
+        model.compile(keras.optimizers.LossScaleOptimizer(GenericAdam(0.1), 8.0), "mse")
+    before, x, y = model.get_weights(), np.ones((8, 1)), np.zeros((8, 1))
+    y[overflowing] = 6e4
+    model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
+    assert_same(model.weights, before)
+    model.fit(x, np.full((8, 1), 9.0), batch_size=8, verbose=0)
+    assert_close(model.weights, [weight + 0.1 for weight in before])
 
 
 def test_optimizer_from_outside_the_scope(strategy):

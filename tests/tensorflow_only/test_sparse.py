@@ -38,7 +38,9 @@ def test_any_number_of_rows(mode, lazy):
         assert_close(weights, reference.x)
 
 
-@pytest.mark.parametrize("dtype, state_dtype", [("float32", "bfloat16"), ("float16", None)])
+@pytest.mark.parametrize(
+    "dtype, state_dtype", [("float32", "bfloat16"), ("float32", "int8"), ("float16", None)]
+)
 def test_sparse_equals_dense_in_16_bits(dtype, state_dtype):
     def run(sparse):
         weights, optimizer = (

@@ -10,6 +10,7 @@ from helpers import small_model, train, value, variables
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from tf_generic_adam import GenericAdam
+from tf_generic_adam._update import rule
 
 
 def kernels_run(action, folder):
@@ -40,22 +41,27 @@ def test_xla_runs_the_update(way, jit_compile, strategy, tmp_path):
     assert any(name.endswith("_fusion") for name in kernels_run(action, tmp_path)) == jit_compile
 
 
-def traces(optimizer):
-    compiled = [f for (_, jit, *_), f in optimizer._runtime.compiled.items() if jit]
-    return sum(f.experimental_get_tracing_count() for f in compiled)
+@pytest.fixture
+def traces(monkeypatch):
+    """Grows whenever the rule is traced."""
+    calls, adam = [], rule.adam
+    monkeypatch.setattr(rule, "adam", lambda *args: calls.append(1) or adam(*args))
+    return calls
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_new_steps_settings_and_row_counts_need_no_new_trace(lazy):
-    weights = variables([np.zeros((200_000, 8)), np.zeros(3)])
-    optimizer = GenericAdam(lazy=lazy, weight_decay=0.1)
+def test_new_steps_settings_and_optimizers_need_no_new_trace(lazy, traces):
     counts = []
-    for rows in (3, 0, 100, 4500, 9000):
-        optimizer.learning_rate, optimizer.beta_1 = 1 / (rows + 1), 1 / (rows + 2)
-        sparse = tf.IndexedSlices(tf.ones((rows, 8)), tf.range(rows))
-        optimizer.apply([sparse, tf.ones(3)], weights)
-        counts.append(traces(optimizer))
-    assert set(counts) == {counts[0]}
+    for _ in range(2):
+        weights = variables([np.zeros((200_001 + lazy, 8)), np.zeros(3)])
+        optimizer = GenericAdam(lazy=lazy, weight_decay=0.1)
+        for rows in (3, 0, 17, 64):
+            optimizer.learning_rate, optimizer.beta_1 = 1 / (rows + 1), 1 / (rows + 2)
+            sparse = tf.IndexedSlices(tf.ones((rows, 8)), tf.range(rows))
+            optimizer.apply([sparse, tf.ones(3)], weights)
+            optimizer.reset()
+            counts.append(len(traces))
+    assert set(counts) == {counts[0]} and counts[0] > 0
 
 
 def test_optimizers_outlive_each_other():

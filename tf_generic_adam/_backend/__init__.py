@@ -1,17 +1,21 @@
 """What differs between Keras' backends. Only the backend in use is imported.
 
-Each module offers array functions (`keras.ops` narrows float64 on JAX and PyTorch)
-and a `Runtime`, which reads, writes and compiles.
+Each backend offers `Arrays`, here called `xp`, and a `Runtime`, which reads, writes and compiles.
 """
 
 import importlib
-from typing import Any
 
 import keras
 
-backend: Any = importlib.import_module(f"{__name__}.{keras.backend.backend()}")
+from tf_generic_adam._backend.arrays import Arrays
+from tf_generic_adam._backend.runtime import Runtime
+from tf_generic_adam._types import Tensor
+
+_module = importlib.import_module(f"{__name__}.{keras.backend.backend()}")
+xp: Arrays = _module.ARRAYS
+BackendRuntime: type[Runtime] = _module.BackendRuntime
 
 
-def wide(value: Any) -> Any:
-    """`value` as a tensor of the widest float that the backend has."""
-    return keras.ops.convert_to_tensor(value, backend.widest_float())
+def precise(value: Tensor) -> Tensor:
+    """`value` as a tensor of the most precise float that the device has."""
+    return xp.cast(value, xp.precise_dtype())

@@ -1,55 +1,50 @@
 """Keras' JAX backend."""
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import keras
+import numpy as np
 from jax import numpy as jnp
 
-from tf_generic_adam._backend import base
-from tf_generic_adam._types import Kernel, Tensor, Variable
+from tf_generic_adam._backend.numpy import arrays_like_numpy
+from tf_generic_adam._backend.runtime import Context, Function, Runtime
+from tf_generic_adam._types import Tensor, Variable
 
-abs, sqrt, log1p, expm1, isfinite = jnp.abs, jnp.sqrt, jnp.log1p, jnp.expm1, jnp.isfinite
-clip, maximum, where, right_shift = jnp.clip, jnp.maximum, jnp.where, jnp.right_shift
-all, max, sum, segment_sum = jnp.all, jnp.max, jnp.sum, jax.ops.segment_sum
-concat, reshape, stack, unstack = jnp.concatenate, jnp.reshape, jnp.stack, jnp.unstack
-ones_like, zeros_like, as_written = jnp.ones_like, jnp.zeros_like, base.as_written
-
-
-def widest_float() -> str:
-    return str(jax.dtypes.canonicalize_dtype("float64"))
+ARRAYS = arrays_like_numpy(
+    jnp, lambda: str(jax.dtypes.canonicalize_dtype("float64")), jax.ops.segment_sum
+)
+_jit = functools.cache(jax.jit)
 
 
-def bitcast(x: Tensor, dtype: str) -> Tensor:
-    return x.view(dtype)
-
-
-def take(x: Tensor, indices: Tensor) -> Tensor:
-    return x[indices]
-
-
-def put(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-    return x.at[indices].set(rows)
-
-
-class Runtime(base.Runtime):
-    def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
+class BackendRuntime(Runtime):
+    def outside_trace(self) -> Context:
         return jax.ensure_compile_time_eval()
 
     def initialize(self, variable: Variable, value: Tensor) -> None:
         # `fit` donates every variable's buffer, so no two may share one.
-        variable.assign(jnp.array(value, variable.dtype, copy=True))
+        variable.assign(jax.device_put(np.array(value, variable.dtype)))
+
+    def peek(self, variable: Variable) -> np.ndarray | None:
+        # Within an epoch, `fit` takes the values out of the variables.
+        try:
+            return np.asarray(variable.value)
+        except (TypeError, RuntimeError):
+            return None
 
     def is_traced(self, value: Tensor) -> bool:
         return isinstance(value, jax.core.Tracer)
 
-    def compile(self, kernel: Kernel, jit: bool) -> Kernel:
-        return jax.jit(kernel) if jit else kernel
+    def has_xla(self, variable: Variable) -> bool:
+        return True
+
+    def compiled(self, kernel: Function, jit: bool) -> Function:
+        return cast(Function, _jit(kernel)) if jit else kernel
 
     def when(
-        self, condition: Tensor, action: Callable[[], None], variables: list[Variable]
+        self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]
     ) -> None:
         if not self.is_traced(condition):
             return super().when(condition, action, variables)

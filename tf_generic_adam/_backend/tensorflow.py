@@ -3,72 +3,100 @@
 import contextlib
 import copy
 import functools
-import math
+import os
+import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam._backend import base
-from tf_generic_adam._backend.replicas import sum_over_replicas
-from tf_generic_adam._types import Kernel, Rows, Tensor, Tensors, Variable
+from tf_generic_adam._backend import tensorflow_walks as walks
+from tf_generic_adam._backend.arrays import Arrays
+from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_replicas
+from tf_generic_adam._backend.runtime import (
+    Context,
+    Function,
+    Record,
+    Runtime,
+    Walk,
+    at_once,
+    map_record,
+)
+from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL
+from tf_generic_adam._types import Gradient, Rows, Tensor, Variable
 from tf_generic_adam._variables import is_overwritten, path_of, working_dtype
 
-# Sparse rows reach XLA in chunks of this many values, so their number never recompiles it.
-CHUNK_VALUES = 2**16
-
-abs, sqrt, log1p, expm1, isfinite = tf.abs, tf.sqrt, tf.math.log1p, tf.math.expm1, tf.math.is_finite
-maximum, right_shift, bitcast, take = tf.maximum, tf.bitwise.right_shift, tf.bitcast, tf.gather
-all, max, sum = tf.reduce_all, tf.reduce_max, tf.reduce_sum
-concat, reshape, stack, unstack, split = tf.concat, tf.reshape, tf.stack, tf.unstack, tf.split
-ones_like, zeros_like, segment_sum = tf.ones_like, tf.zeros_like, tf.math.unsorted_segment_sum
-# AutoGraph would rewrite and slow down code that has no use for it.
-as_written = tf.autograph.experimental.do_not_convert
+# Tiles use one core for a variable, and are as quick as about this many cores without them.
+CORES_THAT_TILES_REPLACE = 2
 
 
-def widest_float() -> str:
-    return "float64"
+def _has_plugin_gpu() -> bool:
+    """Whether there is a GPU, such as Apple's, that has neither XLA nor float64."""
+    is_native = tf.test.is_built_with_gpu_support() and platform.system() != "Darwin"
+    return not is_native and bool(tf.config.list_physical_devices("GPU"))
 
 
-def clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    return tf.minimum(tf.maximum(x, low), high)
+def _cast(x: Tensor, dtype: str) -> Tensor:
+    # `tf.cast` would read a Python number as float32.
+    return tf.cast(x, dtype) if tf.is_tensor(x) else tf.constant(np.asarray(x, dtype))
 
 
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return tf.where(condition, tf.constant(x, y.dtype) if isinstance(x, float) else x, y)
 
 
-def put(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-    return tf.tensor_scatter_nd_update(x, indices[:, None], rows)
+ARRAYS = Arrays(
+    precise_dtype=lambda: "float32" if _has_plugin_gpu() else "float64",
+    abs=tf.abs,
+    sqrt=tf.sqrt,
+    log1p=tf.math.log1p,
+    expm1=tf.math.expm1,
+    isfinite=tf.math.is_finite,
+    ones_like=tf.ones_like,
+    zeros_like=tf.zeros_like,
+    maximum=tf.maximum,
+    left_shift=tf.bitwise.left_shift,
+    right_shift=tf.bitwise.right_shift,
+    clip=lambda x, low, high: tf.minimum(tf.maximum(x, low), high),
+    where=_where,
+    all=tf.reduce_all,
+    max=tf.reduce_max,
+    sum=tf.reduce_sum,
+    segment_sum=tf.math.unsorted_segment_sum,
+    cast=_cast,
+    bitcast=tf.bitcast,
+    reshape=tf.reshape,
+    take=tf.gather,
+    concat=lambda tensors: tf.concat(tensors, 0),
+    split=tf.split,
+    stack=tf.stack,
+    unstack=tf.unstack,
+)
 
 
 def _native(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def _sum_over_replicas(gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
-    context = tf.distribute.get_replica_context()
-    results = list(gradients)
-    if context is None or context.num_replicas_in_sync == 1:
-        return results
-    terms = {}
-    for i, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-        if gradient is None:
-            continue
-        if is_overwritten(variable):
-            results[i] = tf.reduce_max(context.all_gather(gradient[None], axis=0), axis=0)
-        elif isinstance(gradient, Rows):
-            terms[i] = tf.IndexedSlices(gradient.values, gradient.indices)
-        else:
-            terms[i] = tf.cast(gradient, working_dtype(variable))
-    for i, total in sum_over_replicas(terms).items():
-        is_sparse = isinstance(total, tf.IndexedSlices)
-        results[i] = Rows(total.indices, total.values) if is_sparse else total
-    return results
+def _copies(value: Any) -> Sequence[Any]:
+    value = _native(value)
+    return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]
 
 
-def _checks(gradients: Sequence[Any], variables: Sequence[Variable]) -> Iterator[Any]:
+def _joined_over_replicas(gradient: Gradient, variable: Variable) -> tuple[Gradient, Gradient]:
+    """The gradient as a term of a sum over replicas, or else already joined."""
+    if gradient is None:
+        return None, None
+    if isinstance(gradient, Rows):
+        return tf.IndexedSlices(gradient.values, gradient.indices), None
+    if is_overwritten(variable):
+        return None, tf.reduce_max(join_over_replicas(gradient[None]), axis=0)
+    return tf.cast(gradient, working_dtype(variable)), None
+
+
+def _checks(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> Iterator[Any]:
     """Checks what is known only when the function runs."""
     for gradient, variable in zip(gradients, variables, strict=True):
         if isinstance(gradient, Rows):
@@ -76,36 +104,49 @@ def _checks(gradients: Sequence[Any], variables: Sequence[Variable]) -> Iterator
             valid = tf.reduce_all((gradient.indices >= 0) & (gradient.indices < rows))
             message = f"Row indices for {path_of(variable)} must be in [0, {rows}). Received:"
             yield tf.Assert(valid, [message, gradient.indices], summarize=20)
-        elif tf.is_symbolic_tensor(gradient) and gradient.op.type == "EnsureShape":
+        elif tf.is_symbolic_tensor(gradient) and cast(tf.Tensor, gradient).op.type == "EnsureShape":
             yield gradient
 
 
-class _Bytes(tf.train.experimental.PythonState):
-    def __init__(self, save: Callable[[], bytes], load: Callable[[bytes], None]) -> None:
-        self._save, self._load = save, load
+@functools.cache
+def _in_place(kernel: Callable[..., Record], specs: Record) -> Callable[..., Record]:
+    """One XLA function for all optimizers, since TensorFlow never frees what XLA has compiled.
 
-    def _serialize_to_tensors(self) -> Any:
-        if tf.inside_function():
-            raise RuntimeError(
-                "A `tf.function` would write GenericAdam's state as it was when traced. Save "
-                "the `tf.train.Checkpoint` outside the function."
-            )
-        return super()._serialize_to_tensors()
+    It takes handles. Traced with variables, it would fail once those had been collected.
+    """
 
-    def serialize(self) -> bytes:
-        return self._save()
+    def read(x: Tensor, spec: tf.TensorSpec | None) -> Tensor:
+        if spec is None:
+            return x
+        return tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=x, dtype=spec.dtype), spec.shape)
 
-    def deserialize(self, string_value: bytes) -> None:
-        self._load(string_value)
+    def write_or_return(value: Tensor, handle: Tensor, spec: tf.TensorSpec | None) -> Tensor:
+        if spec is None:
+            return value
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        return None
+
+    def generic_adam(record: Record, *args: Any) -> Record:
+        results = kernel(map_record(read, record, specs), *args)
+        return map_record(write_or_return, results, record, specs)
+
+    return cast(Callable[..., Record], tf.function(generic_adam, jit_compile=True, autograph=False))
 
 
-class Runtime(base.Runtime):
-    packs = True
-
+class BackendRuntime(Runtime):
     def __init__(self) -> None:
-        super().__init__()
         self.strategy = tf.distribute.get_strategy()
+        if isinstance(self.strategy, tf.distribute.TPUStrategy):
+            raise ValueError(
+                "GenericAdam does not support `TPUStrategy`. On a TPU, use Keras' JAX backend."
+            )
+        # Which copy of mirrored variables this runtime reads and writes.
         self.replica = 0
+
+    @staticmethod
+    def as_written(function: Function) -> Function:
+        # AutoGraph would rewrite and slow down code that has no use for it.
+        return cast(Function, tf.autograph.experimental.do_not_convert(function))
 
     @contextlib.contextmanager
     def outside_trace(self) -> Iterator[None]:
@@ -115,11 +156,8 @@ class Runtime(base.Runtime):
         with tf.init_scope(), self.strategy.scope() if enter else contextlib.nullcontext():
             yield
 
-    def beside(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
-        return self.strategy.extended.colocate_vars_with(_native(variable))
-
-    def device(self, variable: Variable) -> str:
-        return self._local(variable).device
+    def placed_with(self, variable: Variable) -> Context:
+        return cast(Context, self.strategy.extended.colocate_vars_with(_native(variable)))
 
     def check_placement(self, variable: Variable) -> None:
         if not self.strategy.extended.variable_created_in_scope(_native(variable)):
@@ -129,14 +167,18 @@ class Runtime(base.Runtime):
             )
 
     def initialize(self, variable: Variable, value: Tensor) -> None:
-        for local in self._copies(variable):
-            local.assign(keras.ops.convert_to_tensor(value, variable.dtype))
+        for local in _copies(variable):
+            local.assign(_cast(value, variable.dtype), read_value=False)
 
-    def checkpoint_entry(self, save: Callable[[], bytes], load: Callable[[bytes], None]) -> Any:
-        return _Bytes(save, load)
+    def peek(self, variable: Variable) -> np.ndarray:
+        with tf.init_scope():
+            return np.asarray(self._local(variable).numpy())
 
-    def is_traced(self, value: Tensor) -> bool:
-        return tf.is_symbolic_tensor(value)
+    def is_variable(self, value: object) -> bool:
+        return isinstance(value, keras.Variable | tf.Variable)
+
+    def replicas(self) -> int:
+        return int(self.strategy.num_replicas_in_sync)
 
     def as_gradient(self, gradient: Any, dtype: str) -> Tensor | Rows:
         if isinstance(gradient, tf.IndexedSlices):
@@ -145,25 +187,44 @@ class Runtime(base.Runtime):
             return gradient
         return tf.convert_to_tensor(super().as_gradient(gradient, dtype))
 
-    def with_shape(self, gradient: Any, shape: Sequence[int | None]) -> Any:
+    def with_shape(self, gradient: Tensor | Rows, shape: Sequence[int | None]) -> Tensor | Rows:
         if isinstance(gradient, Rows):
             return Rows(
                 self.with_shape(gradient.indices, (None,)),
                 self.with_shape(gradient.values, (None, *shape[1:])),
             )
-        return (
-            gradient
-            if gradient.shape.is_subtype_of(tf.TensorShape(shape))
-            else tf.ensure_shape(gradient, shape)
+        is_known = gradient.shape.is_subtype_of(tf.TensorShape(shape))
+        return gradient if is_known else tf.ensure_shape(gradient, shape)
+
+    def merged(self, rows: Rows) -> Rows:
+        # Sorting keeps every shape static, as the caller's own XLA function needs.
+        order = tf.argsort(rows.indices)
+        indices = tf.gather(rows.indices, order)
+        previous = tf.pad(indices, [[1, 0]], constant_values=-1)[:-1]
+        sorted_places = tf.cumsum(tf.cast(indices != previous, tf.int32)) - 1
+        places = tf.math.unsorted_segment_sum(sorted_places, order, tf.size(order))
+        # XLA compiles for each length, so there are few: 64, 128, 256 and so on.
+        lengths = tf.constant(2 ** np.arange(6, 31), tf.int32)
+        length = tf.reduce_min(tf.where(lengths >= tf.size(order), lengths, lengths[-1]))
+        return Rows(
+            tf.maximum(tf.math.unsorted_segment_max(indices, sorted_places, length), -1),
+            tf.math.unsorted_segment_sum(rows.values, places, length),
         )
 
-    def on_each_copy(
-        self, update: Callable[..., None], gradients: Sequence[Any], variables: Sequence[Variable]
-    ) -> None:
-        gradients = _sum_over_replicas(gradients, variables)
+    def is_traced(self, value: Tensor) -> bool:
+        return bool(tf.is_symbolic_tensor(value))
 
-        def across_replicas(strategy: tf.distribute.Strategy, gradients: Any) -> None:
-            for replica in range(len(self._copies(variables[0]))):
+    def is_tracing(self, variable: Variable) -> bool:
+        return not tf.executing_eagerly()
+
+    def on_each_copy(
+        self,
+        update: Callable[[Runtime, Sequence[Gradient]], None],
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+    ) -> None:
+        def across_replicas(strategy: tf.distribute.Strategy, gradients: list[Gradient]) -> None:
+            for replica in range(len(_copies(variables[0]))):
                 runtime = copy.copy(self)
                 runtime.replica = replica
                 local = tf.nest.map_structure(runtime._local, gradients)
@@ -175,24 +236,30 @@ class Runtime(base.Runtime):
                     update(runtime, local)
 
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
-            tf.distribute.get_replica_context().merge_call(across_replicas, args=(gradients,))
+            summed = self._summed(gradients, variables)
+            tf.distribute.get_replica_context().merge_call(across_replicas, args=(summed,))
         else:
-            across_replicas(self.strategy, gradients)
+            across_replicas(self.strategy, list(gradients))
 
-    def on_device_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
-        return tf.device(self.device(variable))
+    def _summed(
+        self, gradients: Sequence[Gradient], variables: Sequence[Variable]
+    ) -> list[Gradient]:
+        if self.replicas() == 1:
+            return list(gradients)
+        terms, joined = zip(*map(_joined_over_replicas, gradients, variables), strict=True)
+        return [
+            other if total is None else self.as_gradient(total, total.dtype.name)
+            for total, other in zip(sum_over_replicas(terms), joined, strict=True)
+        ]
+
+    def on_device_of(self, variable: Variable) -> Context:
+        return cast(Context, tf.device(self._local(variable).device))
 
     def read(self, variable: Variable) -> Tensor:
         return tf.convert_to_tensor(self._local(variable))
 
     def write(self, variable: Variable, value: Tensor) -> Any:
         return self._local(variable).assign(value, read_value=False)
-
-    def constant(self, array: Any) -> Tensor:
-        return tf.constant(array)
-
-    def is_tracing(self, variable: Variable) -> bool:
-        return not tf.executing_eagerly()
 
     def add(self, variable: Variable, value: Tensor) -> Any:
         return self._local(variable).assign_add(value, read_value=False)
@@ -205,20 +272,31 @@ class Runtime(base.Runtime):
                 results.append(action(*arguments))
         return results
 
-    def compile(self, kernel: Kernel, jit: bool) -> Kernel:
-        in_place = functools.partial(super().call, kernel)
+    def has_xla(self, variable: Variable) -> bool:
+        is_native = self._is_on_cpu(variable) or not _has_plugin_gpu()
+        return is_native and bool(tf.test.is_built_with_xla())
 
-        def generic_adam(variables: dict[str, tf.Variable], args: Sequence[Any]) -> Tensors:
-            return in_place(variables, args)
+    def walk(self, variable: Variable, share: float, jit: bool) -> Walk:
+        threads = tf.config.threading.get_intra_op_parallelism_threads() or os.cpu_count() or 1
+        leaves_cores_idle = share * threads > CORES_THAT_TILES_REPLACE
+        pays = jit and self._is_on_cpu(variable) and not leaves_cores_idle
+        return walks.in_tiles if pays else at_once
 
-        # Variables are arguments, so that those of one shape share one compiled function.
-        return tf.function(generic_adam, jit_compile=True, autograph=False) if jit else generic_adam
+    def walk_over_rows(self, variable: Variable, jit: bool) -> Walk:
+        pays = jit and self._is_on_cpu(variable) and CAN_BE_ONE_KERNEL
+        return walks.row_by_row if pays else walks.gathered_rows
 
-    def call(self, kernel: Kernel, variables: dict[str, Variable], args: Sequence[Any]) -> Tensors:
-        return kernel({name: self._local(v) for name, v in variables.items()}, args)
+    def run(self, kernel: Callable[..., Record], record: Record, *args: Any, jit: bool) -> Record:
+        if not jit:
+            return super().run(kernel, record, *args, jit=False)
+        specs = map_record(
+            lambda x: tf.TensorSpec(x.shape, x.dtype) if self.is_variable(x) else None, record
+        )
+        handles = map_record(lambda x: self._local(x).handle if self.is_variable(x) else x, record)
+        return _in_place(kernel, specs)(handles, *args)
 
     def when(
-        self, condition: Tensor, action: Callable[[], None], variables: list[Variable]
+        self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]
     ) -> None:
         tf.cond(condition, action, lambda: None)
 
@@ -226,35 +304,9 @@ class Runtime(base.Runtime):
         with tf.control_dependencies([tf.Assert(condition, [message, value])]):
             return tf.identity(value)
 
-    def merged(self, rows: Rows) -> Rows:
-        # Sorting keeps every shape static, as the caller's own XLA function needs.
-        order = tf.argsort(rows.indices)
-        indices = tf.gather(rows.indices, order)
-        previous = tf.pad(indices, [[1, 0]], constant_values=-1)[:-1]
-        sorted_places = tf.cumsum(tf.cast(indices != previous, tf.int32)) - 1
-        places = tf.math.unsorted_segment_sum(sorted_places, order, tf.size(order))
-        length = tf.size(order) + 1  # XLA cannot gather from an empty tensor.
-        return Rows(
-            tf.maximum(tf.math.unsorted_segment_max(indices, sorted_places, length), -1),
-            tf.math.unsorted_segment_sum(rows.values, places, length),
-        )
-
-    def in_chunks(self, rows: Rows, action: Callable[[Rows], None]) -> None:
-        size = math.ceil(CHUNK_VALUES / (math.prod(rows.values.shape[1:]) or 1))
-        count = tf.reduce_sum(tf.cast(rows.indices >= 0, tf.int32))
-
-        def chunk(start: Tensor) -> list[Tensor]:
-            # The last row fills the last chunk: writing one result twice does no harm.
-            places = tf.minimum(start + tf.range(size), count - 1)
-            action(Rows(tf.gather(rows.indices, places), tf.gather(rows.values, places)))
-            return [start + size]
-
-        tf.while_loop(lambda start: start < count, chunk, [tf.constant(0)], parallel_iterations=1)
-
-    def _copies(self, value: Any) -> Sequence[Any]:
-        value = _native(value)
-        return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]
+    def _is_on_cpu(self, variable: Variable) -> bool:
+        return bool(tf.DeviceSpec.from_string(self._local(variable).device).device_type == "CPU")
 
     def _local(self, value: Any) -> Any:
-        copies = self._copies(value)
+        copies = _copies(value)
         return copies[self.replica % len(copies)]

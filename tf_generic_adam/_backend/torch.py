@@ -1,55 +1,153 @@
-"""Keras' PyTorch backend, which has no XLA: the kernels run eagerly."""
+"""Keras' PyTorch backend. It has no XLA, so the kernels run eagerly, in tiles that fit a cache."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import torch
 
-from tf_generic_adam._backend import base
-from tf_generic_adam._types import Rows, Tensor, Variable
+from tf_generic_adam._backend.arrays import Arrays
+from tf_generic_adam._backend.runtime import (
+    Elementwise,
+    Operands,
+    Record,
+    Runtime,
+    Walk,
+    at_once,
+    map_record,
+)
+from tf_generic_adam._compat.optimizer import in_stateless_scope
+from tf_generic_adam._types import Gradient, Rows, Tensor, Variable
 
-abs, sqrt, log1p, expm1, isfinite = torch.abs, torch.sqrt, torch.log1p, torch.expm1, torch.isfinite
-clip, maximum, where = torch.clip, torch.maximum, torch.where
-all, max, sum, right_shift = torch.all, torch.max, torch.sum, torch.bitwise_right_shift
-concat, reshape, stack, unstack = torch.cat, torch.reshape, torch.stack, torch.unbind
-ones_like, zeros_like, as_written = torch.ones_like, torch.zeros_like, base.as_written
+# PyTorch gives a thread at least half as many values.
+TILE_VALUES_PER_THREAD = 2**16
 
 
-def widest_float() -> str:
+@functools.cache
+def _precise_dtype() -> str:
     return "float32" if keras.ops.zeros(()).is_mps else "float64"
 
 
-def bitcast(x: Tensor, dtype: str) -> Tensor:
-    return x.view(getattr(torch, dtype))
+def _cast(x: Tensor, dtype: str) -> Tensor:
+    if torch.is_tensor(x):
+        return x.to(getattr(torch, dtype))
+    return keras.ops.convert_to_tensor(torch.tensor(x, dtype=getattr(torch, dtype)), dtype)
 
 
-def take(x: Tensor, indices: Tensor) -> Tensor:
-    return x[indices.long()]
+def _size_bound(x: Tensor) -> float:
+    if torch.compiler.is_compiling() or not x.numel():
+        return math.inf
+    least, greatest = torch.aminmax(x)
+    return float(torch.maximum(-least, greatest))
 
 
-def segment_sum(x: Tensor, indices: Tensor, length: int) -> Tensor:
+def _segment_sum(x: Tensor, indices: Tensor, length: int) -> Tensor:
     return x.new_zeros((length, *x.shape[1:])).index_add_(0, indices.long(), x)
 
 
-def put(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-    return x.index_copy(0, indices.long(), rows)
+ARRAYS = Arrays(
+    precise_dtype=_precise_dtype,
+    abs=torch.abs,
+    sqrt=torch.sqrt,
+    log1p=torch.log1p,
+    expm1=torch.expm1,
+    isfinite=torch.isfinite,
+    ones_like=torch.ones_like,
+    zeros_like=torch.zeros_like,
+    maximum=torch.maximum,
+    left_shift=torch.bitwise_left_shift,
+    right_shift=torch.bitwise_right_shift,
+    clip=torch.clip,
+    where=torch.where,
+    multiply_add=lambda a, b, c: torch.addcmul(c, a, b),
+    all=torch.all,
+    max=torch.max,
+    sum=torch.sum,
+    segment_sum=_segment_sum,
+    size_bound=_size_bound,
+    cast=_cast,
+    bitcast=lambda x, dtype: x.view(getattr(torch, dtype)),
+    reshape=torch.reshape,
+    take=lambda x, indices: x[indices],
+    concat=torch.cat,
+    split=torch.split,
+    stack=torch.stack,
+    unstack=torch.unbind,
+)
 
 
-class Runtime(base.Runtime):
+def _in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
+    """Overwrites `arrays`, and returns them."""
+    first = next(x for x in arrays if x is not None)
+    # A mask is for whole rows.
+    shape = (-1,) if operands.mask is None else (-1, *first.shape[1:])
+    views = map_record(lambda x: x.view(shape), arrays)
+    operands = map_record(lambda x: x.reshape(shape) if x.shape == first.shape else x, operands)
+    width = math.prod(shape[1:])
+    height = -(-TILE_VALUES_PER_THREAD * torch.get_num_threads() // width)
+    rows = torch.arange(min(height, first.numel() // width), dtype=torch.int32)
+
+    def cut(record: Any, start: int) -> Any:
+        return map_record(lambda x: x[start : start + height] if x.ndim else x, record)
+
+    for start in range(0, first.numel() // width, height):
+        tile, own_rows = cut(views, start), rows[: first.numel() // width - start] + start
+        results = function(tile, cut(operands, start)._replace(rows=own_rows))
+        map_record(lambda new, old: old.copy_(new), results, tile)
+    return arrays
+
+
+def _over_rows(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
+    rows: Tensor = operands.rows
+    results = function(map_record(lambda x: x.index_select(0, rows), arrays), operands)
+    put = torch.index_copy if in_stateless_scope() else torch.Tensor.index_copy_
+    return map_record(lambda new, old: put(old, 0, rows, new), results, arrays)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """Joins a tensor that `keras.distribution` has sharded."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+class BackendRuntime(Runtime):
     def as_gradient(self, gradient: Any, dtype: str) -> Tensor | Rows:
-        if not (torch.is_tensor(gradient) and gradient.is_sparse):
+        if not torch.is_tensor(gradient):
             return super().as_gradient(gradient, dtype)
+        if not gradient.is_sparse:
+            return _whole(gradient)
         if gradient.sparse_dim() > 1:
             return gradient.to_dense()
         gradient = gradient.to(getattr(torch, dtype)).coalesce()
         return Rows(gradient.indices()[0], gradient.values())
 
-    def read(self, variable: Variable) -> Tensor:
-        return variable.value.detach()
-
     def on_each_copy(
-        self, update: Callable[..., None], gradients: Sequence[Any], variables: Sequence[Variable]
+        self,
+        update: Callable[[Runtime, Sequence[Gradient]], None],
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
     ) -> None:
         with torch.no_grad():
             update(self, gradients)
+
+    def read(self, variable: Variable) -> Tensor:
+        return _whole(variable.value).detach()
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        # A walk may have written there already.
+        if value.data_ptr() != variable.value.data_ptr():
+            variable.assign(value)
+
+    def add(self, variable: Variable, value: Tensor) -> None:
+        old = self.read(variable)
+        self.write(variable, old + value if in_stateless_scope() else old.add_(value))
+
+    def walk(self, variable: Variable, share: float, jit: bool) -> Walk:
+        value = variable.value
+        can_overwrite = value.is_contiguous() and not in_stateless_scope()
+        is_eager_cpu = value.is_cpu and not torch.compiler.is_compiling()
+        return _in_tiles if can_overwrite and is_eager_cpu else at_once
+
+    def walk_over_rows(self, variable: Variable, jit: bool) -> Walk:
+        return _over_rows

@@ -1,0 +1,55 @@
+"""Fails by name when Keras or TensorFlow changes something private that the optimizer needs."""
+
+import keras
+import pytest
+from helpers import small_model, tensorflow_only, variables
+
+from tf_generic_adam._compat import optimizer as compat
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("_learning_rate", "_var_key", "_trainable_variables", "_use_weight_decay"),
+        "_model_variables_moving_average",
+        pytest.param("_iterations", marks=tensorflow_only),
+        pytest.param("_trackable_children", marks=tensorflow_only),
+        pytest.param("_lookup_dependency", marks=tensorflow_only),
+    ],
+)
+def test_optimizer_attribute(name):
+    stock = keras.optimizers.Adam(use_ema=True)
+    stock.build(variables([0.0]))
+    assert hasattr(stock, name), f"Keras has dropped `{name}`: update `_compat`"
+
+
+def test_a_variables_layout_and_the_stateless_scope():
+    assert compat.layout_arguments(keras.Variable(0.0)) in ({}, {"layout": None})
+    with keras.StatelessScope():
+        assert compat.in_stateless_scope()
+    assert not compat.in_stateless_scope()
+
+
+def test_a_models_optimizer_is_recognised_and_loaded_after_the_layers(tmp_path):
+    seen = []
+
+    class Spy(keras.optimizers.SGD):
+        def load_own_variables(self, store):
+            seen.append((compat.path_in_file(store), fresh.get_weights()[0]))
+
+    model, fresh = small_model(Spy()), small_model(Spy(), seed=5)
+    model.save_weights(tmp_path / "model.weights.h5")
+    fresh.load_weights(tmp_path / "model.weights.h5")
+    ((path, kernel),) = seen
+    assert path == "optimizer" and (kernel == model.get_weights()[0]).all()
+
+
+@tensorflow_only
+def test_tensorflows_own():
+    import tensorflow as tf
+
+    assert hasattr(tf.train.experimental.PythonState, "_serialize_to_tensors")
+    untracked = type("Untracked", (tf.Module,), {"_self_setattr_tracking": False})()
+    untracked.values = []
+    assert type(untracked.values) is list, "TensorFlow has dropped `_self_setattr_tracking`"
+    assert hasattr(tf.Operation, "_set_attr")

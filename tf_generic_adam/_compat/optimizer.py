@@ -1,0 +1,68 @@
+"""The private names of Keras that the optimizer relies on."""
+
+from collections.abc import Hashable, Mapping, MutableMapping
+from typing import Any, TypeAlias
+
+import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+from tf_generic_adam._compat.versions import at_least
+from tf_generic_adam._types import Variable
+
+__all__ = ["in_stateless_scope"]
+
+# The entries of one object in a weights file.
+Store: TypeAlias = MutableMapping[str, Any]
+
+_HAS_LAYOUTS = {
+    "jax": at_least(keras.__version__, 3, 10),
+    "torch": at_least(keras.__version__, 3, 16),
+}.get(keras.backend.backend(), False)
+
+
+def rate_source(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function behind any Keras optimizer's learning rate."""
+    return optimizer._learning_rate
+
+
+def set_rate_source(optimizer: keras.Optimizer, source: Any) -> None:
+    vars(optimizer)["_learning_rate"] = source
+
+
+def show_variables(
+    optimizer: keras.Optimizer, weights: list[Variable], averages: list[Variable | None] | None
+) -> None:
+    """Sets what `stateless_apply` and `SwapEMAWeights` read."""
+    # Past Keras' tracking, which would keep the variables of every earlier `build` alive.
+    vars(optimizer)["_trainable_variables"] = weights
+    if averages is not None:
+        vars(optimizer)["_model_variables_moving_average"] = averages
+
+
+def weights_of(optimizer: keras.Optimizer) -> list[Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def decays(optimizer: keras.Optimizer, variable: Variable) -> bool:
+    return bool(optimizer._use_weight_decay(variable))
+
+
+def key_of(optimizer: keras.Optimizer, variable: Variable) -> Hashable:
+    """What identifies a variable, also through a replica's copy or its `value`."""
+    key: Hashable = optimizer._var_key(variable)
+    return key
+
+
+def layout_arguments(variable: Variable) -> dict[str, Any]:
+    """Arguments that shard a new variable as `keras.distribution` shards `variable`.
+
+    Before Keras 3.10, a variable's name alone decides.
+    """
+    return {"layout": variable._layout} if _HAS_LAYOUTS else {}
+
+
+def path_in_file(store: Store) -> str:
+    """Where in a weights file `store` lies, such as "optimizer"."""
+    if isinstance(store, Mapping):
+        return ""
+    return str(store._h5_entry_path if at_least(keras.__version__, 3, 10) else store.path)

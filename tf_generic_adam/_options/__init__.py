@@ -1,0 +1,1 @@
+"""The settings of the optimizer: what each may be, when it may change, and whom it selects."""

@@ -1,0 +1,1 @@
+"""What the optimizer remembers: its layout, its variables, and its saved form."""

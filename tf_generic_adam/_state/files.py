@@ -1,0 +1,140 @@
+"""The ways in which a state leaves and reaches the optimizer."""
+
+import io
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_generic_adam._state import version_1
+from tf_generic_adam._state.matching import Source
+from tf_generic_adam._state.memory import Memory
+from tf_generic_adam._state.saved import Header, Saved, Unreadable, read_header
+from tf_generic_adam._state.state import WINDOW
+from tf_generic_adam._types import Tensor
+from tf_generic_adam._variables import dtype_of, to_array
+
+_ZIP_SIGNATURE = b"PK"
+
+
+def load(memory: Memory, store: Mapping[str, Any], source: Source) -> int | None:
+    """Restores from a weights file's entries. Returns their format version, if they were taken."""
+    try:
+        header = read_header(store)
+        is_old = header["version"] == 1
+        saved = (
+            version_1.migrate(header, store)
+            if is_old
+            else Saved.of_store(Header.from_json(header), store)
+        )
+    except Unreadable as problem:
+        memory.skip(problem)
+        return None
+    return header["version"] if memory.restore(saved, source) else None
+
+
+def to_bytes(memory: Memory) -> bytes:
+    store: dict[str, Any] = {}
+    memory.snapshot().write(store)
+    np.savez(buffer := io.BytesIO(), **store)
+    return buffer.getvalue()
+
+
+def load_bytes(memory: Memory, data: bytes, source: Source) -> None:
+    load(memory, np.load(io.BytesIO(data), allow_pickle=False), source)
+
+
+def load_list(memory: Memory, weights: Sequence[Any]) -> None:
+    """Sets `memory.variables` to `weights`, or raises and changes nothing."""
+    if (state := memory.state) is None:
+        raise ValueError(
+            "You are calling `set_weights()` on an optimizer that has not yet been built. "
+            "Call `optimizer.build(trainable_variables)` first."
+        )
+    arrays = [w if isinstance(w, np.ndarray) else _as_array(w) for w in weights]
+    if old := version_1.migrate_list(arrays, state.layout, memory.options):
+        memory.restore(old, Source.COPY)
+        return
+    remedy = (
+        "Take them from a GenericAdam with the same options and variables, or see "
+        "`GenericAdam.from_adam`."
+    )
+    variables = memory.variables
+    if len(arrays) != len(variables):
+        raise ValueError(
+            f"`weights` must match the {len(variables)} entries of `optimizer.variables`. "
+            f"Received {len(arrays)}. {remedy}"
+        )
+    slots = {id(state.by_key[key]) for key in state.layout.entries}
+    shape_codes = dict(zip(map(id, state.shape_codes), state.layout.weights, strict=False))
+    calls = state.layout.storage.gradient_accumulation_steps
+    for variable, array in zip(variables, arrays, strict=True):
+        shape, dtype = tuple(variable.shape), dtype_of(variable)
+        # The widths of the other variables vary with the backend.
+        if array.shape != shape or (id(variable) in slots and array.dtype.name != dtype):
+            raise ValueError(
+                f"`weights` must have the shape {shape} and dtype {dtype} for '{variable.path}'. "
+                f"Received the shape {array.shape} and dtype {array.dtype}. {remedy}"
+            )
+        if id(variable) in shape_codes and array not in (0, shape_codes[id(variable)].shape_code):
+            weight = shape_codes[id(variable)]
+            raise ValueError(
+                f"`weights` must be for the shape {weight.shape} and dtype {weight.dtype} at "
+                f"'{weight.path}', but are for another. {remedy}"
+            )
+        if variable is state.by_key.get(WINDOW) and array >= calls:
+            raise ValueError(
+                f"`weights` are {array} calls into an accumulation window, which "
+                f"gradient_accumulation_steps={calls} never reaches."
+            )
+    for variable, array in zip(variables, arrays, strict=True):
+        memory.runtime.initialize(variable, array)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return to_array(value) if hasattr(value, "dtype") else np.asarray(value)
+
+
+class CheckpointContent:
+    """The state as entries of a `tf.train.Checkpoint`, which restores the header first."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._take: Callable[[str, np.ndarray], None] | None = None
+
+    def checkpoint_keys(self) -> list[str]:
+        if self._memory.runtime.is_tracing(self._memory.iterations):
+            raise RuntimeError(
+                "A `tf.function` would write GenericAdam's state as it was when traced. Save "
+                "the `tf.train.Checkpoint` outside the function."
+            )
+        return ["", *self._memory.snapshot(with_checksums=False).header.keys]
+
+    def checkpoint_value(self, key: str) -> Tensor:
+        memory = self._memory
+        if not key:
+            return memory.snapshot().header.to_bytes()
+        if memory.state is None:
+            return memory.snapshot().whole(key)
+        return memory.runtime.read(memory.state.by_key[key])
+
+    def restore_entry(self, key: str, value: Any) -> None:
+        if key:
+            if self._take:
+                self._take(key, np.asarray(value))
+            return
+        self._take = None
+        # In version 1 this entry held the whole state.
+        if value.startswith(_ZIP_SIGNATURE):
+            load_bytes(self._memory, value, Source.FILE)
+            return
+        try:
+            header = Header.from_json(json.loads(value))
+        except Unreadable as problem:
+            self._memory.skip(problem)
+            return
+        self._take = self._memory.begin_restore(header, Source.FILE)
+
+    def found_other_optimizer(self) -> None:
+        load(self._memory, {}, Source.FILE)

@@ -1,0 +1,55 @@
+"""Learning rates as a file records them. They tell a resumed run from a new one."""
+
+import json
+import math
+from typing import TypeAlias, TypedDict
+
+import numpy as np
+
+from tf_generic_adam._options.values import Rate, is_schedule
+
+
+class ScheduleRecord(TypedDict):
+    class_name: str
+    config: dict[str, object]
+
+
+RateRecord: TypeAlias = float | ScheduleRecord
+
+
+def record(rate: Rate) -> RateRecord:
+    if not callable(rate):
+        return rate
+    if not is_schedule(rate):
+        return ScheduleRecord(class_name="function", config={})
+    try:
+        config = rate.get_config()
+    except NotImplementedError:
+        # Weights can be saved with a schedule that cannot.
+        config = {k: x for k, x in vars(rate).items() if isinstance(x, int | float | str)}
+    # Keras' schedules have a `name`, which changes no value.
+    config = {key: x for key, x in config.items() if key != "name"}
+    plain = json.loads(json.dumps(config, default=_plain))
+    return ScheduleRecord(class_name=type(rate).__name__, config=plain)
+
+
+def same(a: object, b: object) -> bool:
+    """Numbers may have been through float32, and a release may add a key to a config."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return all(same(a[key], b[key]) for key in a.keys() & b.keys())
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=2e-7)
+    return a == b
+
+
+def describe(rate: RateRecord) -> str:
+    if not isinstance(rate, dict):
+        return f"{rate:.7g}"
+    arguments = ", ".join(f"{key}={x!r}" for key, x in rate["config"].items())
+    return f"{rate['class_name']}({arguments})"
+
+
+def _plain(value: object) -> object:
+    if is_schedule(value):
+        return record(value)
+    return np.asarray(value).tolist() if hasattr(value, "dtype") else type(value).__name__

@@ -1,0 +1,122 @@
+"""The saved form of the optimizer's state: a header, and the arrays of a `Layout`.
+
+`docs/state.md` describes the format. Changing it takes a new `VERSION` and a migration.
+"""
+
+import dataclasses
+import functools
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import ml_dtypes
+import numpy as np
+
+from tf_generic_adam._compat.optimizer import Store
+from tf_generic_adam._state.layout import Layout, Read
+from tf_generic_adam._state.rates import RateRecord
+from tf_generic_adam._state.slots import Storage, WeightSpec
+from tf_generic_adam._types import Variable
+from tf_generic_adam._variables import to_array
+
+VERSION = 2
+HEADER = "generic_adam"
+
+
+class Unreadable(Exception):
+    """Says why a file holds no state that can be read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scalars:
+    """The state that an optimizer has even before it is built."""
+
+    iterations: int
+    skipped_updates: int
+    learning_rate: RateRecord | None
+    # The settings that were assigned a number after construction, by a callback for instance.
+    assigned: dict[str, float]
+    # The rates that the run's optimizers were constructed with. Version 1 did not keep them.
+    first_rates: list[RateRecord] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    scalars: Scalars
+    # None if the optimizer was not built.
+    weights: list[WeightSpec] | None
+    # `gradient_accumulation_steps` is None unless a window is open.
+    storage: Storage
+    keys: list[str]
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.weights or [], self.storage)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"version": VERSION} | dataclasses.asdict(self)).encode()
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        if (version := data["version"]) > VERSION:
+            raise Unreadable(
+                f"it has format version {version}, so upgrade tf-generic-adam to read it"
+            )
+        weights = data["weights"] and [
+            WeightSpec(**weight | {"shape": tuple(weight["shape"])}) for weight in data["weights"]
+        ]
+        return cls(Scalars(**data["scalars"]), weights, Storage(**data["storage"]), data["keys"])
+
+
+class Saved(NamedTuple):
+    """The state of an optimizer, bound to no variables."""
+
+    header: Header
+    read: Read
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {key: self.whole(key) for key in self.header.keys}
+
+    def whole(self, key: str) -> np.ndarray:
+        """The array under one of the header's keys. Only a slot of zeros can be missing."""
+        if (array := self.read(key)) is not None:
+            return array
+        entry = self.header.layout.entries[key]
+        return np.zeros(entry.block.shape, entry.dtype)
+
+    def write(self, store: Store) -> None:
+        store[HEADER] = np.frombuffer(self.header.to_bytes(), np.uint8)
+        for key in self.header.keys:
+            store[key] = portable(self.whole(key))
+
+    @classmethod
+    def of_store(cls, header: Header, store: Mapping[str, Any]) -> Self:
+        require_entries(header.keys, store)
+        keys = set(header.keys)
+        return cls(header, lambda key: restored(store[key]) if key in keys else None)
+
+
+def read_header(store: Mapping[str, Any]) -> dict[str, Any]:
+    if HEADER not in store.keys():  # noqa: SIM118, as older stores have no `in`.
+        raise Unreadable("it was saved by another kind of optimizer (see `GenericAdam.from_adam`)")
+    return dict(json.loads(np.asarray(store[HEADER]).tobytes()))
+
+
+def require_entries(keys: Sequence[str], store: Mapping[str, Any]) -> None:
+    if missing := set(keys) - set(store.keys()):
+        raise Unreadable(f"it lacks the entries {sorted(missing)}")
+
+
+def portable(array: np.ndarray) -> np.ndarray:
+    """NumPy's file format does not know bfloat16. No entry is a real uint16."""
+    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+
+
+def restored(entry: Any) -> np.ndarray:
+    array = np.asarray(entry)
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def checksum(variable: Variable) -> int:
+    return zlib.crc32(to_array(variable).reshape(-1).view(np.uint8).data)

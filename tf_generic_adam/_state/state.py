@@ -1,0 +1,189 @@
+"""The optimizer's variables."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from tf_generic_adam._backend import xp
+from tf_generic_adam._backend.runtime import Runtime
+from tf_generic_adam._compat.optimizer import layout_arguments
+from tf_generic_adam._state import narrow
+from tf_generic_adam._state.layout import Block, Entry, Layout, Read
+from tf_generic_adam._state.slots import Slots
+from tf_generic_adam._types import Shape, Tensor, Variable
+from tf_generic_adam._variables import to_array
+
+# The keys of the state that has a row, not a slot, for each variable.
+LOG_PRODUCTS, HAS_GRADIENT = "log_products", "has_gradient"
+# The key of the number of calls in the open accumulation window.
+WINDOW = "window"
+# exp() of this is 0 in every dtype. It stands for log 0, to keep the state finite.
+LOG_ZERO = -1000.0
+
+# A block's slot is one variable, or for a pack's weights and averages one for each member.
+Held: TypeAlias = Variable | list[Variable]
+
+
+def keys_of(layout: Layout) -> list[str]:
+    window = [WINDOW, HAS_GRADIENT] if layout.storage.gradient_accumulation_steps else []
+    return [LOG_PRODUCTS, *window, *layout.entries]
+
+
+def _count_of_shape_codes(layout: Layout) -> int:
+    """One for each variable, and a spare where the list would be as long as format version 1's.
+
+    A wrapper would assign that list by position, and fail.
+    """
+    slots = [layout.storage.dtypes(weight) for weight in layout.weights]
+    in_version_1 = sum(len(s.items()) + bool(s.momentum_and_velocity) for s in slots)
+    return len(slots) + (len(slots) + len(layout.entries) == in_version_1)
+
+
+class VariableMaker:
+    """Makes variables of zeros, with paths that do not depend on who builds the optimizer."""
+
+    def __init__(self, optimizer_name: str, runtime: Runtime) -> None:
+        self._scope, self._runtime = optimizer_name, runtime
+
+    def __call__(self, name: str, shape: Shape, dtype: str, **where: Any) -> Variable:
+        with self._runtime.outside_trace(), keras.name_scope(self._scope, override_parent=""):
+            return keras.Variable(
+                self._zeros, shape, dtype, trainable=False, autocast=False, name=name, **where
+            )
+
+    @staticmethod
+    def _zeros(shape: Shape, dtype: str) -> Tensor:
+        return keras.ops.zeros(shape, dtype)
+
+
+class State:
+    """The state of a built optimizer. All zeros are a state that has made no update."""
+
+    def __init__(
+        self,
+        weights: Sequence[Variable],
+        layout: Layout,
+        initial_velocity: float,
+        runtime: Runtime,
+        new_variable: VariableMaker,
+        read: Read,
+        inherited: Mapping[str, Variable],
+    ) -> None:
+        """Takes over the variables in `inherited`, and fills the others by `read`."""
+        self.weights, self.layout = list(weights), layout
+        self._runtime, self._initial_root = runtime, initial_velocity**0.5
+        self.by_key: dict[str, Variable] = {}
+
+        def add(key: str, variable: Variable) -> Variable:
+            self.by_key[key] = variable
+            # Filled at once, so that what has been read can be freed.
+            if (value := read(key)) is not None or self._initial_root:
+                self.assign(key, value)
+            return variable
+
+        def add_named(key: str, shape: Shape, dtype: str) -> Variable:
+            return add(key, new_variable(key, shape, dtype))
+
+        # Packs hide the shapes and the number of the trained variables from whoever loads
+        # `variables` by position. These show both, to `set_weights` and to Keras' wrappers.
+        names = [f"shape_code_{i}" for i in range(_count_of_shape_codes(layout))]
+        self.shape_codes = [new_variable(name, (), "float32") for name in names]
+        self.write_shape_codes()
+        # Σ log β and Σ log θ, over the updates in which each variable had a gradient.
+        self.log_products = add_named(LOG_PRODUCTS, (len(weights), 2), xp.precise_dtype())
+        self.window = self.has_gradient = None
+        if layout.storage.gradient_accumulation_steps:
+            # On TensorFlow "int" is int64. An int32 variable could not live on a GPU.
+            self.window = add_named(WINDOW, (), "int")
+            self.has_gradient = add_named(HAS_GRADIENT, (len(weights),), "bool")
+        for key, entry in layout.entries.items():
+            if key in inherited:
+                self.by_key[key] = inherited[key]
+            else:
+                add(key, self._new_slot(entry, new_variable))
+        self.slots = {block: self._slots_of(block) for block in layout.blocks}
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.by_key.values(), *self.shape_codes]
+
+    @property
+    def averages(self) -> list[Variable | None]:
+        return [self._variables_of(i).average for i in range(len(self.weights))]
+
+    @functools.cached_property
+    def smallest_velocity(self) -> Variable | None:
+        """The variable that holds √v for the smallest block."""
+        held: list[Variable] = [
+            x for s in self.slots.values() for x in (s.velocity_root, s.momentum_and_velocity)
+        ]
+        sized = [(math.prod(x.shape), x) for x in held if x is not None and math.prod(x.shape)]
+        return min(sized, key=lambda pair: pair[0])[1] if sized else None
+
+    def read(self, key: str) -> np.ndarray | None:
+        return to_array(self.by_key[key]) if key in self.by_key else None
+
+    def assign(self, key: str, value: np.ndarray | None) -> None:
+        """Sets a variable to `value`, or to what it holds before the first update."""
+        variable = self.by_key[key]
+        if value is None:
+            entry = self.layout.entries.get(key)
+            fill = entry.initial_value(self._initial_root) if entry else 0
+            value = np.full(variable.shape, fill, variable.dtype)
+        self._runtime.initialize(variable, value)
+
+    def write_shape_codes(self) -> None:
+        for variable, weight in zip(self.shape_codes, self.layout.weights, strict=False):
+            self._runtime.initialize(variable, weight.shape_code)
+
+    def assign_all(self, read: Read) -> None:
+        self.write_shape_codes()
+        for key in self.by_key:
+            self.assign(key, read(key))
+
+    def has_started(self, runtime: Runtime) -> Tensor:
+        """Whether there has been an update. The step cannot tell, since users assign it."""
+        return ~xp.all(runtime.read(self.log_products) == 0.0)
+
+    def moments(self, position: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """m, √v and √u of one variable, in its shape."""
+        weight, entries = self.layout.weights[position], self.layout.entries_by_member[position]
+        own: Slots[Tensor] = Slots(
+            **{
+                slot: xp.reshape(
+                    xp.reshape(self._runtime.read(variable), [-1])[
+                        entries[slot].block.span(position)
+                    ],
+                    weight.shape,
+                )
+                for slot, variable in self._variables_of(position).for_step().items()
+            }
+        )
+        if own.momentum_and_velocity is not None:
+            return *narrow.decode(own.momentum_and_velocity), own.max_velocity_root
+        return own.momentum, own.velocity_root, own.max_velocity_root
+
+    def _variables_of(self, position: int) -> Slots[Variable]:
+        entries = self.layout.entries_by_member[position]
+        return Slots(**{slot: self.by_key[entry.key] for slot, entry in entries.items()})
+
+    def _slots_of(self, block: Block) -> Slots[Held]:
+        weights = [self.weights[i] for i in block.members]
+        slots: Slots[Held] = self._variables_of(block.members[0])
+        if not block.is_pack:
+            return slots._replace(weights=weights[0])
+        averages = [self._variables_of(i).average for i in block.members]
+        return slots._replace(weights=weights, average=None if slots.average is None else averages)
+
+    def _new_slot(self, entry: Entry, new_variable: VariableMaker) -> Variable:
+        block = entry.block
+        first = self.weights[block.members[0]]
+        owner = f"pack_{block.members[0]}" if block.is_pack else block.first.path
+        name = f"{owner}_{entry.slot}".replace("/", "_").replace(":", "_")
+        with self._runtime.placed_with(first):
+            sharding = {} if block.is_pack else layout_arguments(first)
+            return new_variable(name, block.shape, entry.dtype, **sharding)

@@ -1,0 +1,74 @@
+"""Translates the settings and the state of a stock Keras Adam."""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_generic_adam import _checks
+from tf_generic_adam._compat import optimizer as compat
+from tf_generic_adam._options.settings import Settings
+from tf_generic_adam._state import rates
+from tf_generic_adam._state.layout import Layout
+from tf_generic_adam._state.saved import Header, Saved, Scalars
+from tf_generic_adam._state.slots import Slots, Storage, WeightSpec, headroom
+from tf_generic_adam._state.state import LOG_ZERO, keys_of
+from tf_generic_adam._state.transfer import Lazy, Unpacked, packed
+from tf_generic_adam._types import Variable
+from tf_generic_adam._variables import to_array
+
+
+def arguments_of(stock: keras.optimizers.Adam) -> dict[str, Any]:
+    name = "stock_optimizer"
+    if not isinstance(stock, keras.optimizers.Adam):
+        _checks.refuse(name, stock, "a Keras Adam or AdamW (of a wrapper, `inner_optimizer`)")
+    if not stock.built:
+        _checks.refuse(name, stock, "built. Train or load it first, or start a new GenericAdam")
+    arguments = keras.optimizers.Adam.get_config(stock) | {"name": None}
+    if callable(rate := compat.rate_source(stock)):
+        arguments["learning_rate"] = rate
+    # To stock Keras, 0 means "off" for these.
+    for off in ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps"):
+        arguments[off] = arguments[off] or None
+    return {key: float(x) if hasattr(x, "assign") else x for key, x in arguments.items()}
+
+
+def state_of(stock: keras.optimizers.Adam, settings: Settings) -> Saved:
+    weights = [WeightSpec.of(variable) for variable in compat.weights_of(stock)]
+    calls = settings.gradient_accumulation_steps or 1
+    updates, window = divmod(int(to_array(stock.variables[0])), calls)
+
+    def slot(ending: str) -> dict[int, Variable]:
+        """Stock's variables of one kind, by position. Some releases skip overwritten weights."""
+        own = [variable for variable in stock.variables if variable.name.endswith(ending)]
+        trained = [
+            i for i, w in enumerate(weights) if len(own) == len(weights) or not w.is_overwritten
+        ]
+        return dict(zip(trained, own, strict=False))
+
+    momentum, velocity, maximum = slot("_momentum"), slot("_velocity"), slot("_velocity_hat")
+    average, gradient_sum = slot("_average"), slot("_gradient_accumulator")
+
+    def slots(i: int) -> Slots[Lazy]:
+        def values(kind: dict[int, Variable]) -> np.ndarray:
+            return to_array(kind[i]).astype("float64")
+
+        return Slots(
+            momentum=functools.partial(values, momentum),
+            velocity_root=lambda: np.sqrt(values(velocity)),
+            max_velocity_root=lambda: np.sqrt(values(maximum)),
+            average=functools.partial(values, average),
+            gradient_sum=lambda: (
+                values(gradient_sum) / (1 if weights[i].is_overwritten else headroom(calls))
+            ),
+        )
+
+    with np.errstate(divide="ignore"):
+        logs = np.maximum(np.log([settings.beta_1, settings.beta_2]), LOG_ZERO)
+    log_products = np.tile(updates * logs, (len(weights), 1))
+    state = Unpacked(slots, log_products, np.array(window), np.ones(len(weights), bool))
+    layout = Layout(weights, Storage.of(settings).saved_at(window))
+    rate = rates.record(settings.learning_rate)
+    header = Header(Scalars(updates, 0, rate, {}, [rate]), weights, layout.storage, keys_of(layout))
+    return Saved(header, packed(state, layout))

@@ -1,0 +1,119 @@
+"""Reads format version 1, in which each variable had entries of its own."""
+
+import functools
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_generic_adam._compat.optimizer import path_in_file
+from tf_generic_adam._options.options import LIVE, Options, to_or_from_stored
+from tf_generic_adam._state.layout import Layout
+from tf_generic_adam._state.saved import (
+    Header,
+    Saved,
+    Scalars,
+    read_header,
+    require_entries,
+    restored,
+)
+from tf_generic_adam._state.slots import Slots, Storage, WeightSpec
+from tf_generic_adam._state.state import keys_of
+from tf_generic_adam._state.transfer import Lazy, Unpacked, packed
+
+_NAMES = Slots(
+    momentum="momentum",
+    velocity_root="root",
+    max_velocity_root="peak",
+    average="average",
+    master_weights="weights_master",
+    master_average="average_master",
+    gradient_sum="accumulator",
+    touched="touched",
+)
+
+
+def migrate(header: Mapping[str, Any], store: Mapping[str, Any]) -> Saved:
+    require_entries(header["keys"], store)
+    keys = set(header["keys"])
+
+    def read(key: str) -> Any:
+        return restored(store[key]) if key in keys else None
+
+    def has(slot: str) -> bool:
+        return any(key.endswith(f".{slot}") for key in keys)
+
+    def slots(position: int) -> Slots[Lazy]:
+        own = {slot: f"{position}.{name}" for slot, name in _NAMES.items()}
+        return Slots(**{s: functools.partial(read, key) for s, key in own.items() if key in keys})
+
+    weights = header["variables"] and [
+        WeightSpec(tuple(v["shape"]), v["dtype"], v["path"], not slots(i).momentum, v["checksum"])
+        for i, v in enumerate(header["variables"])
+    ]
+    # One variable of each dtype shows whether the moments had a dtype of their own.
+    samples = {w.working_dtype: i for i, w in enumerate(weights or ()) if not w.is_overwritten}
+    dtypes = {read(f"{i}.momentum").dtype.name for i in samples.values()}
+    state_dtype = dtypes.pop() if len(dtypes) == 1 else None
+    storage = Storage(
+        state_dtype, has("peak"), has("average"), has("touched"), header["window_length"]
+    )
+    rate = float(read("learning_rate")) if "learning_rate" in keys else None
+    counts = int(read("iterations")), int(read("skipped_updates"))
+    numbers = Scalars(*counts, rate, header["changed"], None)
+    layout = Layout(weights or [], storage)
+    state = Unpacked(slots, read("log_products"), read("window"), read("seen"))
+    new_keys = keys_of(layout) if weights else []
+    return Saved(Header(numbers, weights, storage, new_keys), packed(state, layout))
+
+
+def migrate_list(arrays: Sequence[np.ndarray], layout: Layout, options: Options) -> Saved | None:
+    """The values of version 1's `optimizer.variables`. None if `arrays` are not those."""
+    counters = ["iterations", *["learning_rate"] * (options.rate is not None), "skipped_updates"]
+    count, calls = len(layout.weights), layout.storage.gradient_accumulation_steps
+    shapes = dict.fromkeys(counters, ()) | {"settings": (5,), "log_products": (count, 2)}
+    shapes |= {"window": (), "seen": (count,)} if calls else {}
+    for i, weight in enumerate(layout.weights):
+        dtypes = layout.storage.dtypes(weight)
+        if dtypes.momentum_and_velocity:
+            dtypes = dtypes._replace(momentum="bfloat16", velocity_root="bfloat16")
+        names = [name for name, dtype in zip(_NAMES, dtypes, strict=True) if name and dtype]
+        shapes |= {f"{i}.{name}": weight.shape for name in sorted(names)}
+    if [array.shape for array in arrays] != list(shapes.values()):
+        return None
+    store = dict(zip(shapes, arrays, strict=True))
+    numbers = {
+        n: to_or_from_stored(n, float(x)) for n, x in zip(LIVE, store["settings"], strict=True)
+    }
+    own = {name: getattr(options.settings, name) for name in LIVE}
+    header = {
+        "keys": list(store),
+        "variables": [vars(weight) for weight in layout.weights],
+        "window_length": calls if store.get("window") else None,
+        "changed": {
+            name: number
+            for name, number in numbers.items()
+            if isinstance(own[name], float) and not np.isclose(number, own[name], 1e-7, 0)
+        },
+    }
+    return migrate(header, store)
+
+
+def restore_loss_scale(optimizer: keras.Optimizer, store: Any) -> None:
+    """Loads the `LossScaleOptimizer` around `optimizer`, whose own entries are `store`.
+
+    The wrapper loads by position, and gives up since version 1 had another number of variables.
+    Its inner optimizer has no reference to it.
+    """
+    parent, _, name = path_in_file(store).rpartition("/")
+    if name != "inner_optimizer" or read_header(store)["variables"] is None:
+        return
+    for wrapper in gc.get_objects():
+        is_wrapper = type(wrapper) is keras.optimizers.LossScaleOptimizer
+        if is_wrapper and wrapper.built and wrapper.inner_optimizer is optimizer:
+            saved = store.h5_file[parent]["vars"]
+            # The wrapper's own variables come first.
+            for i, variable in enumerate(wrapper.variables[: -len(optimizer.variables)]):
+                variable.assign(saved[str(i)][()])

@@ -1,0 +1,1 @@
+"""One update: `order` has its steps, and `rule` its equations."""

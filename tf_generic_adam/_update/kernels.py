@@ -1,0 +1,165 @@
+"""What XLA compiles: functions of one block's slots, value by value.
+
+Each returns the slots that it changes. The block's dtypes and masks are dealt with here, so that
+the rule sees plain numbers.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tf_generic_adam._backend import xp
+from tf_generic_adam._backend.runtime import Operands, map_record
+from tf_generic_adam._state import narrow
+from tf_generic_adam._state.slots import Slots
+from tf_generic_adam._types import Tensor
+from tf_generic_adam._update import rule
+from tf_generic_adam._variables import dtype_of, largest
+
+
+class Numbers(NamedTuple):
+    """What a kernel needs beside the slots. Each is a scalar, or has an entry for each variable."""
+
+    coefficients: rule.Coefficients | None = None
+    # Which variables may change, if not all.
+    active: Tensor | None = None
+    # What the gradient has yet to be multiplied by, and then limited to.
+    gradient_scale: Tensor | None = None
+    clipvalue: Tensor | None = None
+    # √v_0 in a variable's first update, and 0 in later ones.
+    least_root: Tensor | None = None
+    # The number of the update, on which narrow moments' rounding depends.
+    step: Tensor | None = None
+    one_minus_ema_momentum: Tensor | None = None
+
+
+Kernel: TypeAlias = Callable[[Slots[Tensor], Operands, Numbers], Slots[Tensor]]
+
+
+def step(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+    """Moves the moments and the weights. Given no weights, it returns their change instead."""
+    assert numbers.coefficients is not None
+    dtype = dtype_of(numbers.coefficients.epsilon)
+    gradient = _scaled_gradient(operands, numbers, dtype)
+    if numbers.clipvalue is not None:
+        gradient = xp.clip(gradient, -numbers.clipvalue, numbers.clipvalue)
+    word = slots.momentum_and_velocity
+    momentum, root = (slots.momentum, slots.velocity_root) if word is None else narrow.decode(word)
+    moments = rule.Moments(momentum, root, slots.max_velocity_root)
+    moments = map_record(lambda x: xp.cast(x, dtype), moments)
+    if numbers.least_root is not None:
+        moments = moments._replace(velocity_root=xp.maximum(moments[1], numbers.least_root))
+    weights = None if slots.weights is None else _read(slots.weights, slots.master_weights, dtype)
+
+    change, moments = rule.adam(weights, moments, gradient, numbers.coefficients)
+
+    new: Slots[Tensor] = Slots(max_velocity_root=moments.max_velocity_root)
+    if word is None:
+        new = new._replace(momentum=moments.momentum, velocity_root=moments.velocity_root)
+    else:
+        dither = narrow.dither(_positions(word, operands), xp.cast(numbers.step, "int32"))
+        word = narrow.encode(moments.momentum, moments.velocity_root, dtype_of(word), dither)
+        new = new._replace(momentum_and_velocity=word)
+    if weights is None:
+        unchanged = slots._replace(weights=xp.zeros_like(change))
+        return _masked(new._replace(weights=change), unchanged, operands, numbers)
+    return _masked(_with_weights(new, weights + change, slots), slots, operands, numbers)
+
+
+def average(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+    """Moves the moving average of the weights."""
+    dtype = dtype_of(numbers.one_minus_ema_momentum)
+    old = _read(slots.average, slots.master_average, dtype)
+    weights = _read(slots.weights, slots.master_weights, dtype)
+    value = rule.moving_average(old, weights, numbers.one_minus_ema_momentum)
+    new = Slots(average=value, master_average=None if slots.master_average is None else value)
+    return _masked(new, slots, operands, numbers)
+
+
+def adopt_average(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+    value = _read(slots.average, slots.master_average, working_dtype(slots))
+    return _masked(_with_weights(Slots(), value, slots), slots, operands, numbers)
+
+
+def accumulate(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+    total = slots.gradient_sum + _scaled_gradient(operands, numbers, working_dtype(slots))
+    touched = None if slots.touched is None else xp.ones_like(slots.touched)
+    return _masked(Slots(gradient_sum=total, touched=touched), slots, operands, numbers)
+
+
+def clear(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+    # Through the mask, XLA clears the old buffer where it would allocate a new one.
+    return _masked(map_record(xp.zeros_like, slots), slots, operands, numbers)
+
+
+def overwrite(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+    """`step` for a variable that is overwritten with its gradient."""
+    return _masked(Slots(weights=operands.gradient), slots, operands, numbers)
+
+
+def accumulate_maximum(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+    """`accumulate` for a variable that is overwritten with its gradient."""
+    gradient = xp.cast(operands.gradient, working_dtype(slots))
+    return _masked(
+        Slots(gradient_sum=xp.maximum(slots.gradient_sum, gradient)), slots, operands, numbers
+    )
+
+
+def working_dtype(slots: Slots[Tensor]) -> str:
+    return "float64" if any(dtype_of(x) == "float64" for _, x in slots.items()) else "float32"
+
+
+def _scaled_gradient(operands: Operands, numbers: Numbers, dtype: str) -> Tensor:
+    gradient = xp.cast(operands.gradient, dtype)
+    return gradient if numbers.gradient_scale is None else gradient * numbers.gradient_scale
+
+
+def _masked(
+    new: Slots[Tensor], old: Slots[Tensor], operands: Operands, numbers: Numbers
+) -> Slots[Tensor]:
+    """`new` in the dtypes of `old`, and only where a change is allowed."""
+    masks = [mask for mask in (operands.mask, numbers.active) if mask is not None]
+
+    def one(value: Tensor, before: Tensor) -> Tensor:
+        if (dtype := dtype_of(before)) != dtype_of(value):
+            limit = min(largest(dtype), largest(dtype_of(value)))
+            value = xp.cast(xp.clip(value, -limit, limit), dtype)
+        for mask in masks:
+            value = xp.where(mask, value, before)
+        return value
+
+    return map_record(one, new, old)
+
+
+def _read(value: Tensor, master: Tensor | None, dtype: str) -> Tensor:
+    """`value`, or the float32 behind it if it has 16 bits.
+
+    The master copy counts only where it still rounds to the value, so whatever a user,
+    a constraint or a callback has assigned in the meantime prevails.
+    """
+    if master is not None:
+        info = ml_dtypes.finfo(dtype_of(value))
+        value = xp.cast(value, dtype_of(master))
+        size = xp.clip(xp.abs(value), float(info.smallest_normal), float(info.max))
+        value = xp.where(xp.abs(master - value) <= size * float(info.eps / 2), master, value)
+    return xp.cast(value, dtype)
+
+
+def _with_weights(new: Slots[Tensor], value: Tensor, old: Slots[Tensor]) -> Slots[Tensor]:
+    if old.master_weights is None:
+        return new._replace(weights=value)
+    limit = largest(dtype_of(old.weights))
+    return new._replace(weights=value, master_weights=xp.clip(value, -limit, limit))
+
+
+def _positions(like: Tensor, operands: Operands) -> Tensor:
+    """Each value's place in its flattened block, however the block is walked."""
+    shape = tuple(like.shape) or (1,)
+    width = math.prod(shape[1:])
+    rows = xp.cast(np.arange(shape[0]) if operands.rows is None else operands.rows, "int32")
+    if width > 1:
+        rows = rows[:, None] * width + xp.cast(np.arange(width), "int32")
+    return xp.reshape(rows, [-1, *shape[1:]] if like.shape else [])

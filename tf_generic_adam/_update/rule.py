@@ -1,0 +1,122 @@
+"""The equations, as pure functions of tensors. They appear nowhere else.
+
+m ← β·m + (1 − β)·g          B1 = 1 − Π β
+v ← θ·v + (1 − θ)·g²         B2 = 1 − Π θ
+u = max(u, v) if amsgrad else v
+x ← x·(1 − α·decay) − α·(m / B1) / (√(u / B2) + epsilon)
+"""
+
+from typing import NamedTuple
+
+import ml_dtypes
+
+from tf_generic_adam._backend import xp
+from tf_generic_adam._types import Tensor
+from tf_generic_adam._variables import dtype_of
+
+
+class Moments(NamedTuple):
+    """m, √v and, with AMSGrad, √u."""
+
+    momentum: Tensor
+    velocity_root: Tensor
+    max_velocity_root: Tensor | None
+
+
+class Coefficients(NamedTuple):
+    """The numbers of one update. A beta keeps its digits as its distance from 1."""
+
+    one_minus_beta_1: Tensor
+    one_minus_beta_2: Tensor
+    # α / B1
+    step_size: Tensor
+    # 1 / √B2
+    root_correction: Tensor
+    epsilon: Tensor
+    # α·decay
+    decay: Tensor | None
+    # With Nesterov momentum: B1·β' / (1 − β'·Π β), where β' is the next update's β.
+    lookahead: Tensor | None
+
+
+def adam(
+    weights: Tensor | None, moments: Moments, gradient: Tensor, c: Coefficients
+) -> tuple[Tensor, Moments]:
+    """What to add to the weights, and the new moments. Only decay needs `weights`."""
+    guard = _guard_for(gradient, moments.velocity_root, c)
+    momentum = moving_average(moments.momentum, gradient, c.one_minus_beta_1)
+    root = guard.moving_root(moments.velocity_root, gradient, c.one_minus_beta_2)
+    max_root = moments.max_velocity_root
+    if max_root is not None:
+        max_root = xp.maximum(max_root, root)
+
+    numerator = momentum
+    if c.lookahead is not None:
+        numerator = c.lookahead * momentum + c.one_minus_beta_1 * gradient
+    divisor = xp.multiply_add(root if max_root is None else max_root, c.root_correction, c.epsilon)
+    change = -c.step_size * guard.divide(numerator, divisor)
+    if c.decay is not None:
+        change = xp.multiply_add(-c.decay, weights, change)
+    return guard.limit(change), Moments(momentum, root, max_root)
+
+
+def moving_average(old: Tensor, new: Tensor, one_minus_beta: Tensor) -> Tensor:
+    """β·old + (1 − β)·new, exact for β = 0 and without ever forming a β near 1."""
+    is_slow = one_minus_beta < 0.5
+    keep, drop = (
+        xp.where(is_slow, 1.0, 1.0 - one_minus_beta),
+        xp.where(is_slow, one_minus_beta, 0.0),
+    )
+    return xp.multiply_add(keep, old, xp.multiply_add(-drop, old, one_minus_beta * new))
+
+
+class _Plain:
+    """The arithmetic for numbers of moderate size."""
+
+    def moving_root(self, root: Tensor, gradient: Tensor, one_minus_beta: Tensor) -> Tensor:
+        """√(θ·root² + (1 − θ)·g²)."""
+        return xp.sqrt(moving_average(root * root, gradient * gradient, one_minus_beta))
+
+    def divide(self, numerator: Tensor, divisor: Tensor) -> Tensor:
+        return numerator / divisor
+
+    def limit(self, value: Tensor) -> Tensor:
+        return value
+
+
+class _Guarded(_Plain):
+    """The same for any finite numbers. Where operations are fused, this costs little more."""
+
+    def moving_root(self, root: Tensor, gradient: Tensor, one_minus_beta: Tensor) -> Tensor:
+        # Powers of two keep the squares in range, and cost no digits.
+        edge, one = _edge(root), xp.ones_like(one_minus_beta)
+        root = xp.where(one_minus_beta < 1.0, root, 0.0)  # What θ = 0 erases must set no scale.
+        size = xp.maximum(xp.abs(gradient), root)
+        huge, tiny = size > edge, size < 1 / edge
+        scale = xp.where(huge, one / edge**2, xp.where(tiny, one * edge**2, one))
+        unscale = xp.where(huge, one * edge**2, xp.where(tiny, one / edge**2, one))
+        return super().moving_root(root * scale, gradient * scale, one_minus_beta) * unscale
+
+    def divide(self, numerator: Tensor, divisor: Tensor) -> Tensor:
+        return self.limit(xp.where(divisor == 0.0, 0.0, numerator / divisor))
+
+    def limit(self, value: Tensor) -> Tensor:
+        # Less than half the spacing of the largest number, so that no weight can overflow.
+        info = ml_dtypes.finfo(dtype_of(value))
+        limit = float(info.max * (info.eps / 8))
+        return xp.clip(value, -limit, limit)
+
+
+def _edge(like: Tensor) -> float:
+    """Between this and its inverse, a number can safely be squared."""
+    return float(2.0 ** (ml_dtypes.finfo(dtype_of(like)).maxexp * 5 // 16))
+
+
+def _guard_for(gradient: Tensor, root: Tensor, c: Coefficients) -> _Plain:
+    """A backend that runs each operation on its own first looks whether it needs the guards."""
+    edge = _edge(root)
+    # Beside an epsilon of this size, a square that underflows does not matter.
+    is_moderate = all(xp.size_bound(x) < edge for x in (gradient, root)) and (
+        xp.size_bound(c.root_correction / c.epsilon) < edge
+    )
+    return _Plain() if is_moderate else _Guarded()
