@@ -32,8 +32,11 @@ def test_bytes_for_a_value(state_dtype, size):
     assert sum(x.nbytes for x in optimizer.get_weights()) / 101_900 == pytest.approx(size, abs=0.01)
 
 
-@pytest.mark.parametrize("state_dtype, tolerance", [("bfloat16", 3e-3), ("int8", 1e-2)])
-def test_small_changes_add_up(state_dtype, tolerance):
+@pytest.mark.parametrize(
+    "state_dtype, tolerance, for_m", [("bfloat16", 3e-3, 1e-3), ("int8", 1e-2, 1e-2)]
+)
+def test_small_changes_add_up(state_dtype, tolerance, for_m):
+    """In 8 bits, the mean of 4,000 values has a standard error of 0.25%."""
     weights, optimizer = variables([np.zeros(4000)]), GenericAdam(state_dtype=state_dtype)
     sizes, reference = [1.0] * 1000 + [0.3] * 500, Reference([np.zeros(1)])
     run(optimizer, weights, (np.full(4000, size) for size in sizes))
@@ -42,7 +45,7 @@ def test_small_changes_add_up(state_dtype, tolerance):
     momentum, velocity = map(value, optimizer.moments(weights[0]))
     # Rounding to nearest would have frozen v. Here each value is noisy and their mean is right.
     assert np.sqrt(velocity).mean() == pytest.approx(reference.v[0][0] ** 0.5, rel=tolerance)
-    assert momentum.mean() == pytest.approx(0.3, rel=tolerance / 3)
+    assert momentum.mean() == pytest.approx(0.3, rel=for_m)
     assert value(weights[0]).mean() == pytest.approx(reference.x[0][0], rel=tolerance)
 
 
