@@ -1,104 +1,128 @@
 """A model's inputs and outputs as the flat, named tensors of a serving signature."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam._compat.distribute import traced_input_specs
+from tf_generic_adam.serving._arguments import (
+    Arguments,
+    Nest,
+    has_preprocessor,
+    with_arrays,
+)
+
+Batch = dict[str, np.ndarray]
 
 
 class Signature:
-    def __init__(self, model: keras.Model, example: Any) -> None:
-        self._model = model
-        if getattr(model, "inputs", None):
-            self._structure = (
-                model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-            )
-            names = [tensor.name for tensor in keras.tree.flatten(self._structure)]
-        else:
-            self._structure, names = _subclassed_inputs(model, example), []
-        flat = keras.tree.flatten(self._structure)
+    def __init__(self, model: keras.Model, arguments: Arguments) -> None:
+        self.model = model
+        self._arguments = arguments
+        flat = keras.tree.flatten(arguments.specs)
+        declared = getattr(model, "inputs", None) or []
+        names = _names(arguments.specs, "input", [x.name for x in flat], [x.name for x in declared])
         self.specs = {
-            name: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype, name)
-            for name, tensor in zip(_names(self._structure, names, "input"), flat, strict=True)
+            name: tf.TensorSpec(spec.shape, _at_boundary(spec.dtype), identifier)
+            for name, identifier, spec in zip(names, _identifiers(names), flat, strict=True)
         }
 
-    def call(self, inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        model = self._model
-        nested = keras.tree.pack_sequence_as(self._structure, [inputs[name] for name in self.specs])
-        outputs = model(nested, training=False)
-        sequential = isinstance(model, keras.Sequential)
-        own = [model.layers[-1].name] if sequential else getattr(model, "output_names", [])
-        # TF Serving's REST interface cannot write 16-bit floats.
-        flat = [
-            tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x
-            for x in keras.tree.flatten(outputs)
+    def call(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The model's answer to one tensor for each of `specs`."""
+        specs = self._arguments.specs
+        # The server does not hold a request to the signature's shapes, so the graph must.
+        checked = [
+            tf.cast(tf.ensure_shape(x, spec.shape), spec.dtype)
+            for x, spec in zip(inputs, keras.tree.flatten(specs), strict=True)
         ]
-        return dict(zip(_names(outputs, own, "output"), flat, strict=True))
+        return self._named_outputs(self._predict(keras.tree.pack_sequence_as(specs, checked)))
 
-    def named(self, batch: Any) -> dict[str, tf.Tensor]:
+    def named(self, batch: Nest) -> Batch:
         """A batch as given to the model, checked and by name."""
-        if len(self.specs) == 1 and not _holds_arrays(batch):
-            flat = [batch]
-        elif isinstance(batch, dict) and set(batch) == set(self.specs):
-            flat = [batch[name] for name in self.specs]
-        else:
-            flat = keras.tree.flatten(batch)
         expected = f"one batch of {list(self.specs.values())}"
         try:
-            pairs = list(zip(self.specs.values(), flat, strict=True))
-            named = {
-                spec.name: keras.ops.convert_to_tensor(x, spec.dtype.name) for spec, x in pairs
-            }
-        except (TypeError, ValueError, tf.errors.OpError) as error:
-            _checks.refuse("warmup_inputs", type(batch), f"{expected} ({error})")
-        if not all(spec.is_compatible_with(named[name]) for name, spec in self.specs.items()):
-            _checks.refuse("warmup_inputs", {n: x.shape for n, x in named.items()}, expected)
+            pairs = zip(self.specs.items(), self._flatten(batch), strict=True)
+            named = {name: _convert(array, spec.dtype) for (name, spec), array in pairs}
+        except (KeyError, TypeError, ValueError, tf.errors.OpError) as error:
+            _checks.refuse("warmup_inputs", type(batch), f"{expected} ({error!r})")
+        shapes = {name: array.shape for name, array in named.items()}
+        fit = (spec.shape.is_compatible_with(shapes[name]) for name, spec in self.specs.items())
+        if not all(fit) or not any(array.size for array in named.values()):
+            _checks.refuse("warmup_inputs", shapes, expected)
         return named
 
-    def made_up(self) -> dict[str, tf.Tensor]:
-        """A batch that most models accept."""
+    def _flatten(self, batch: Nest) -> list[np.ndarray]:
+        if isinstance(batch, dict) and set(self.specs) <= set(batch):
+            return [with_arrays(batch[name]) for name in self.specs]
+        if isinstance(batch, dict) and isinstance(self._arguments.specs, dict):
+            batch = {key: batch[key] for key in self._arguments.specs}
+        elif isinstance(batch, list | tuple) and 1 < len(batch) == len(self.specs):
+            batch = [with_arrays(entry) for entry in batch]
+        return list(keras.tree.flatten(with_arrays(batch)))
 
-        def one(spec: tf.TensorSpec) -> tf.Tensor:
-            free = 96 if spec.shape.rank == 4 else 8
-            shape = [2, *(free if n is None else n for n in spec.shape[1:])]
-            if spec.dtype == tf.string:
-                return tf.fill(shape, "a")
-            return tf.cast(np.random.default_rng(0).random(shape), spec.dtype)
+    def _predict(self, x: Nest) -> Nest:
+        if has_preprocessor(self.model):
+            return self.model.predict_step(self.model.preprocess_samples(x))
+        if not self._arguments.several:
+            return self.model(x, training=False)
+        if isinstance(x, dict):
+            return self.model(**x, training=False)
+        return self.model(*x, training=False)
 
-        return {name: one(spec) for name, spec in self.specs.items()}
-
-
-def _holds_arrays(batch: Any) -> bool:
-    """Tells a structure of inputs from one input that is written as a list."""
-    listed = isinstance(batch, list | tuple) and len(batch) == 1 and hasattr(batch[0], "shape")
-    return listed or isinstance(batch, dict)
-
-
-def _subclassed_inputs(model: keras.Model, example: Any) -> Any:
-    if example is None:
-        if (specs := traced_input_specs(model)) is None:
-            _checks.refuse("warmup_inputs", None, "one batch, to show what this model takes")
-        return specs
-
-    def spec(x: Any) -> tf.TensorSpec:
-        tensor = tf.convert_to_tensor(x)
-        return tf.TensorSpec(
-            tensor.shape, model.dtype if tensor.dtype.is_floating else tensor.dtype
-        )
-
-    is_one = not isinstance(example, dict) and not hasattr(keras.tree.flatten(example)[0], "shape")
-    return spec(example) if is_one else keras.tree.map_structure(spec, example)
+    def _named_outputs(self, outputs: Nest) -> dict[str, tf.Tensor]:
+        model = self.model
+        sequential = isinstance(model, keras.Sequential)
+        layer_names = [model.layers[-1].name] if sequential else getattr(model, "output_names", [])
+        names, named = _names(outputs, "output", layer_names), {}
+        for name, output in zip(names, keras.tree.flatten(outputs), strict=True):
+            if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
+                raise ValueError(
+                    f"The output '{name}' is a {type(output).__name__}, and TF Serving answers "
+                    "with dense tensors only. Make it dense in the model."
+                )
+            if output is not None:
+                tensor = tf.convert_to_tensor(output)
+                named[name] = tf.cast(tensor, _at_boundary(tensor.dtype))
+        return named
 
 
-def _names(structure: Any, own: list[str], kind: str) -> list[str]:
-    """A dict's keys, or else the model's `own` names, or else numbers."""
+def _at_boundary(dtype: tf.DType) -> tf.DType:
+    """TF Serving's REST interface can neither read nor write 16-bit floats."""
+    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+
+
+def _convert(array: np.ndarray, dtype: tf.DType) -> np.ndarray:
+    if dtype == tf.string:
+        return np.asarray(tf.convert_to_tensor(array, dtype), object)
+    if array.dtype == object:
+        raise TypeError(f"{dtype.name} is needed, not text or objects")
+    converted = array.astype(dtype.as_numpy_dtype)
+    if dtype.is_integer and not np.array_equal(converted, array):
+        raise ValueError(f"{dtype.name} cannot hold these values")
+    return converted
+
+
+def _identifiers(names: list[str]) -> list[str]:
+    """A request may name an input in any way, but a traced function may not."""
+    identifiers: list[str] = []
+    for name in names:
+        identifier = re.sub(r"^(?![A-Za-z])", "arg_", re.sub(r"[^A-Za-z0-9]", "_", name))
+        while identifier in identifiers:
+            identifier += "_"
+        identifiers.append(identifier)
+    return identifiers
+
+
+def _names(structure: Nest, kind: str, *choices: Sequence[str | None]) -> list[str]:
+    """A dict's keys, or else the first choice that has a name for each tensor, or else numbers."""
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
     if isinstance(structure, dict):
-        return ["_".join(map(str, path)) for path in paths]
-    if len(set(own)) == len(paths):
-        return list(own)
+        choices = (["_".join(map(str, path)) for path in paths], *choices)
+    for choice in choices:
+        names = [name for name in choice if name]
+        if len(set(names)) == len(choice) == len(paths):
+            return names
     return [f"{kind}_{i}" for i in range(len(paths))]

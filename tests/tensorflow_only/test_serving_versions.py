@@ -1,0 +1,133 @@
+"""Publishing: on a disk, on a mounted bucket and at a URL, with exports that race or are killed."""
+
+import concurrent.futures
+import errno
+import os
+import pathlib
+import re
+import uuid
+
+import pytest
+import tensorflow as tf
+from helpers import small_model
+
+from tf_generic_adam import serving
+from tf_generic_adam.serving import _versions
+
+gfile = tf.io.gfile
+FILES = ["assets.extra/warmup", "saved_model.pb", "variables/data", "variables/index"]
+
+
+class Interrupted(BaseException):
+    pass
+
+
+def source(folder, text):
+    for name in FILES:
+        (folder / text / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / text / name).write_text(text)
+    return folder / text
+
+
+def contents(version):
+    return {
+        f"{folder}/{name}".removeprefix(f"{version}/"): gfile.GFile(f"{folder}/{name}").read()
+        for folder, _, names in gfile.walk(version)
+        for name in names
+    }
+
+
+def unsupported(*args):
+    raise OSError(errno.ENOTSUP, "Operation not supported")
+
+
+@pytest.fixture(params=["disk", "mount", "url"])
+def base(request, tmp_path, monkeypatch):
+    if request.param == "mount":
+        monkeypatch.setattr(os, "link", unsupported)
+        monkeypatch.setattr(os, "rename", unsupported)
+    return f"ram://{uuid.uuid4().hex}/m" if request.param == "url" else str(tmp_path / "a b*?/m")
+
+
+def before_each_step(monkeypatch, action):
+    for owner, name in [(gfile, "copy"), (gfile, "rename"), (os, "rename")]:
+
+        def step(*args, original=getattr(owner, name), **kwargs):  # noqa: B008
+            action()
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, step)
+
+
+def test_racing_exports_each_get_a_whole_version(base, tmp_path):
+    gfile.makedirs(f"{base}/9")
+    sources = [source(tmp_path, text) for text in "abcdef"]
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        versions = list(pool.map(lambda folder: _versions.publish(folder, base), sources))
+    assert sorted(map(int, gfile.listdir(base))) == list(range(9, 16))
+    for folder, version in zip(sources, versions):
+        assert contents(version) == dict.fromkeys(FILES, folder.name)
+
+
+def test_a_server_never_finds_a_graph_without_the_rest(base, tmp_path, monkeypatch):
+    seen = []
+    before_each_step(monkeypatch, lambda: seen.append(contents(f"{base}/1")))
+    version = _versions.publish(source(tmp_path, "a"), base)
+    assert len(seen) > len(FILES) and not any("saved_model.pb" in files for files in seen)
+    assert contents(version) == dict.fromkeys(FILES, "a")
+
+
+@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("steps", [2, len(FILES)])
+def test_an_export_that_stops_leaves_nothing_to_load(base, steps, killed, tmp_path, monkeypatch):
+    left = iter(range(steps))
+
+    def stop():
+        if next(left, None) is None:
+            raise Interrupted
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        before_each_step(patch, stop)
+        if killed:
+            patch.setattr(gfile, "rmtree", lambda folder: None)
+        _versions.publish(source(tmp_path, "a"), base)
+    assert bool(gfile.listdir(base)) == killed and not gfile.exists(f"{base}/1/saved_model.pb")
+    version = _versions.publish(source(tmp_path, "b"), base)
+    assert contents(version) == dict.fromkeys(FILES, "b")
+    assert all(name.isdigit() for name in gfile.listdir(base))
+
+
+@pytest.mark.parametrize("steps", range(len(FILES) + 1))
+def test_an_export_that_another_overtakes_copies_again(base, steps, tmp_path, monkeypatch):
+    count, versions = iter(range(1000)), {}
+
+    def overtake():
+        if next(count) == steps:
+            versions["b"] = _versions.publish(source(tmp_path, "b"), base)
+
+    before_each_step(monkeypatch, overtake)
+    versions["a"] = _versions.publish(source(tmp_path, "a"), base)
+    assert len(gfile.listdir(base)) == 2
+    for text in "ab":
+        assert contents(versions[text]) == dict.fromkeys(FILES, text)
+
+
+@pytest.mark.parametrize(
+    "base_dir, message",
+    [
+        ("units=[64,32]/model", "free of `[`"),
+        ("back\\slash", "free of `[`"),
+        ("file", "not a file"),
+        ("file/model", "not a file"),
+        ("", "a folder"),
+        (None, "a folder"),
+        (pathlib.Path("ram://models"), "drops a slash"),
+        ("unknown://models", "a file system that TensorFlow has"),
+    ],
+)
+def test_a_folder_that_no_server_could_load_from(base_dir, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match=f"`base_dir` must be .*{re.escape(message)}"):
+        serving.export(small_model(), base_dir)
+    assert os.listdir(tmp_path) == ["file"]

@@ -1,0 +1,132 @@
+"""Stand-ins for operations that work under XLA or on a GPU, but not on a plain CPU.
+
+A saved node does not tell its inputs' sizes, so each stand-in reads them as it runs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_TRANSPOSED_CONVOLUTIONS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+
+
+@dataclasses.dataclass(frozen=True)
+class StandIn:
+    function: Callable[..., tf.Tensor]
+    inputs: Sequence[tf.TensorSpec]
+
+
+def stand_in_for(node: NodeDef, was_compiled: bool) -> StandIn | None:
+    """What to run in place of `node`, if anything. `was_compiled` says that XLA ran it."""
+    if node.op == "Mean" and _dtype(node, "T") == tf.float16:
+        keepdims = "keep_dims" in node.attr and node.attr["keep_dims"].b
+        return StandIn(functools.partial(_mean, keepdims=keepdims), _specs(node, "T", "Tidx"))
+    if node.op == "XlaDynamicUpdateSlice":
+        return StandIn(_update_slice, _specs(node, "T", "T", "Tindices"))
+    if node.op in _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS:
+        return _Convolution(node).stand_in(was_compiled)
+    return None
+
+
+def _dtype(node: NodeDef, attribute: str) -> tf.DType:
+    """A saved node omits what has its default value, which for an index is int32."""
+    return tf.as_dtype(node.attr[attribute].type) if attribute in node.attr else tf.int32
+
+
+def _specs(node: NodeDef, *dtype_attributes: str) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(None, _dtype(node, attribute)) for attribute in dtype_attributes]
+
+
+def _integers(node: NodeDef, attribute: str) -> list[int]:
+    return list(node.attr[attribute].list.i) if attribute in node.attr else []
+
+
+def _mean(x: tf.Tensor, axes: tf.Tensor, keepdims: bool) -> tf.Tensor:
+    """The CPU sums float16 in float16, which overflows."""
+    return tf.cast(tf.reduce_mean(tf.cast(x, tf.float32), axes, keepdims), x.dtype)
+
+
+def _update_slice(x: tf.Tensor, update: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+    """`keras.ops.slice_update`. Like XLA, it moves the start so that the update fits."""
+    room = tf.shape(x, tf.int64) - tf.shape(update, tf.int64)
+    start = tf.clip_by_value(tf.cast(start, tf.int64), 0, room)
+    positions = tf.where(tf.ones_like(update, tf.bool)) + start
+    return tf.tensor_scatter_nd_update(x, positions, tf.reshape(update, [-1]))
+
+
+class _Convolution:
+    """A CPU wants the channels last. Only `Conv2D` takes groups or a dilation there."""
+
+    def __init__(self, node: NodeDef) -> None:
+        self.operation = node.op
+        self.dtype = _dtype(node, "T")
+        self.rank = 5 if "3D" in node.op else 4
+        self.channels_first = "data_format" in node.attr and b"NC" in node.attr["data_format"].s
+        self.order = [0, *range(2, self.rank), 1] if self.channels_first else [*range(self.rank)]
+        dilations = _integers(node, "dilations") or [1] * self.rank
+        self.dilations = [dilations[axis] for axis in self.order]
+        self.options = {
+            "strides": [_integers(node, "strides")[axis] for axis in self.order],
+            "padding": node.attr["padding"].s,
+        }
+        if pads := _integers(node, "explicit_paddings"):
+            pairs = [pads[2 * axis : 2 * axis + 2] for axis in self.order]
+            self.options["explicit_paddings"] = [pad for pair in pairs for pad in pair]
+
+    def stand_in(self, was_compiled: bool) -> StandIn | None:
+        dilated = max(self.dilations) > 1 and self.operation != "Conv2D"
+        may_have_groups = was_compiled and self.operation == "Conv3D"
+        if not (self.channels_first or dilated or may_have_groups):
+            return None
+        tensor = tf.TensorSpec([None] * self.rank, self.dtype)
+        if self.operation in _CONVOLUTIONS:
+            return StandIn(self._forward, [tensor, tensor])
+        return StandIn(self._transposed, [tf.TensorSpec([self.rank], tf.int32), tensor, tensor])
+
+    def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        x, kernel = tf.transpose(x, self.order), self._dilate(kernel)
+        convolve = self._by_group if self.operation == "Conv3D" else self._convolve
+        return self._in_first_order(convolve(x, kernel))
+
+    def _transposed(self, shape: tf.Tensor, kernel: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        y = getattr(tf.raw_ops, self.operation)(
+            input_sizes=tf.gather(shape, self.order),
+            filter=self._dilate(kernel),
+            out_backprop=tf.transpose(x, self.order),
+            **self.options,
+        )
+        return self._in_first_order(y)
+
+    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return getattr(tf.raw_ops, self.operation)(input=x, filter=kernel, **self.options)
+
+    def _by_group(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        groups = tf.shape(x)[4] // tf.shape(kernel)[3]
+
+        def split_channels(tensor: tf.Tensor) -> tf.Tensor:
+            shape = tf.unstack(tf.shape(tensor))
+            split = tf.reshape(tensor, [*shape[:4], groups, shape[4] // groups])
+            return tf.transpose(split, [4, 0, 1, 2, 3, 5])
+
+        pairs = split_channels(x), split_channels(kernel)
+        y = tf.map_fn(lambda pair: self._convolve(*pair), pairs, fn_output_signature=x.dtype)
+        y = tf.transpose(y, [1, 2, 3, 4, 0, 5])
+        return tf.reshape(y, [*tf.unstack(tf.shape(y))[:4], tf.shape(kernel)[4]])
+
+    def _dilate(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Puts zeros between the kernel's taps."""
+        for axis, rate in enumerate(self.dilations[1:-1]):
+            if rate > 1:
+                taps = tf.shape(kernel)[axis]
+                places = tf.range((taps - 1) * rate + 1)
+                padded = tf.pad(kernel, [[0, int(i == axis)] for i in range(self.rank)])
+                sources = tf.where(places % rate == 0, places // rate, taps)
+                kernel = tf.gather(padded, sources, axis=axis)
+        return kernel
+
+    def _in_first_order(self, y: tf.Tensor) -> tf.Tensor:
+        return tf.transpose(y, [self.order.index(axis) for axis in range(self.rank)])
