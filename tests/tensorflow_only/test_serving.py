@@ -39,7 +39,7 @@ def text_model():
     text = keras.Input((), dtype="string", name="text")
     price = keras.Input((2,), batch_size=4, dtype="float16", name="Unit price (€)")
     ids = layers.TextVectorization(vocabulary=["good", "bad"], output_sequence_length=3)(text)
-    hidden = layers.Dropout(0.5)(layers.GlobalMaxPooling1D()(layers.Embedding(4, 2)(ids)))
+    hidden = layers.Dropout(0.5)(layers.Flatten()(layers.Embedding(4, 2)(ids)))
     hidden = layers.Concatenate()([hidden, price])
     score = layers.Dense(1, name="Score", dtype="mixed_bfloat16")(hidden)
     return keras.Model([text, price], [score, layers.Dense(3, name="kind")(hidden)])
@@ -230,7 +230,7 @@ def test_what_keras_leaves_to_xla_or_a_gpu(tmp_path):
         "groups_1d": (layers.Conv1D(4, 2, groups=2, padding="causal"), line),
         "groups_2d": (layers.Conv2D(6, 3, 2, groups=2, padding="same", activation="relu"), image),
         "groups_3d": (layers.Conv3D(6, 2, groups=2, padding="same"), volume),
-        "convnext": (layers.Conv2D(4, 7, groups=4, padding="same"), image),
+        "convnext": (layers.Conv2D(8, 7, 2, groups=4, padding="same"), image),
         "first_1d": (Compiled(layers.Conv1D(3, 2, dilation_rate=2, **first)), line),
         "first_2d": (Compiled(layers.Conv2D(6, (3, 2), (2, 1), groups=2, **first)), image),
         "first_3d": (layers.Conv3D(2, (1, 2, 3), (2, 1, 1), **first), volume),
@@ -260,6 +260,12 @@ def test_what_keras_leaves_to_xla_or_a_gpu(tmp_path):
             close(served[name], expected[name], atol=1e-4, err_msg=name)
 
 
+class OnGpu(layers.Layer):
+    def call(self, x):
+        with tf.device("GPU:0"):
+            return x * 2
+
+
 class Function(layers.Layer):
     def __init__(self, function):
         super().__init__()
@@ -281,7 +287,7 @@ def test_masked_recurrent_model_on_a_machine_with_a_gpu(tmp_path, monkeypatch):
     outputs = {
         "lstm": lstm(embedded),
         "gru": layers.Bidirectional(layers.GRU(2))(embedded),
-        "pooled": layers.GlobalAveragePooling1D()(embedded),
+        "pooled": OnGpu()(layers.GlobalAveragePooling1D()(embedded)),
         "half_mean": ops.mean(long, axis=1),
     }
     model, batch = keras.Model([ids, long], outputs), [np.array([[0, 3, 6]]), np.ones((1, 1))]
@@ -293,6 +299,7 @@ def test_masked_recurrent_model_on_a_machine_with_a_gpu(tmp_path, monkeypatch):
         assert "CudnnRNNV3" in str(traced.graph.as_graph_def())
         version = serving.export(model, tmp_path)
     assert lstm.use_cudnn == "auto" and "CudnnRNNV3" not in operations_of(version)
+    assert b"GPU:0" not in (version / "saved_model.pb").read_bytes()
     # A sum in float16 would overflow.
     served = Server(version)(ids=batch[0], long=np.full((1, 100_000), 3))
     assert served.pop("half_mean").tolist() == [3]
@@ -367,7 +374,8 @@ REFUSED = [
     (lambda: applying(lambda x: tf.py_function(tf.sin, [x], x.dtype)), {}, "`EagerPyFunc`"),
     (lambda: applying(xla.sort), {}, "`XlaSort`"),
     (lambda: applying(unsupported_on_cpu, (4, 1, 1)), {}, "(?s)fails as a stock.*DepthToSpace"),
-    # Right at the first length alone.
+    # Right at the first batch size, or the first length, alone.
+    (lambda: applying(lambda x: x / (x.shape[0] or 2)), {}, r"differs.*\(3, 4\)"),
     (lambda: applying(lambda x: x / (x.shape[1] or 8), (None,)), {}, r"differs.*\(2, 4\)"),
 ]
 
@@ -377,6 +385,22 @@ def test_nothing_is_published_after_an_error(make, options, message, tmp_path):
     with pytest.raises((ValueError, RuntimeError), match=message):
         serving.export(make(), tmp_path / "model", **options)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.xfail(raises=ValueError, strict=True, reason="`is_chief` refuses these")
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"environment": "cloud"},
+        {
+            "cluster": {"chief": ["127.0.0.1:1"], "evaluator": ["127.0.0.1:2"]},
+            "task": {"type": "chief", "index": 0},
+        },
+    ],
+)
+def test_the_chief_exports_under_any_tf_config(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    assert serving.export(small_model(), tmp_path) == tmp_path / "1"
 
 
 def test_other_workers_write_nothing(tmp_path, monkeypatch):

@@ -117,8 +117,8 @@ def test_an_export_that_another_overtakes_copies_again(base, steps, tmp_path, mo
     [
         ("units=[64,32]/model", "free of `[`"),
         ("back\\slash", "free of `[`"),
-        ("file", "not a file"),
-        ("file/model", "not a file"),
+        ("file", "/file' is not"),
+        ("file/model", "/file' is not"),
         ("", "a folder"),
         (None, "a folder"),
         (pathlib.Path("ram://models"), "drops a slash"),

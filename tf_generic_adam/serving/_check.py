@@ -1,5 +1,6 @@
 """Compares an export, run as the server would run it, with the model."""
 
+import math
 import os
 import pathlib
 import pickle
@@ -63,9 +64,9 @@ def check(
                 unrepeatable |= {name for name in one if not _agree(one[name], other[name], 0)}
     for request, ours, theirs in zip(requests, served, expected, strict=True):
         for name in theirs:
-            if name in unrepeatable and ours[name].shape == theirs[name].shape:
-                continue
-            if not _agree(ours[name], theirs[name], tolerance):
+            if not _agree(
+                ours[name], theirs[name], math.inf if name in unrepeatable else tolerance
+            ):
                 shapes = {key: array.shape for key, array in request.items()}
                 raise RuntimeError(
                     f"The export's output '{name}' differs from the model's on inputs of the "
@@ -125,6 +126,9 @@ def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
         return False
     if theirs.dtype.kind not in "fc":
         # Rounding may settle a tie, as in an argmax, the other way.
-        return bool(np.sum(ours != theirs) <= tolerance * theirs.size)
-    size = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-3)
-    return bool(np.allclose(ours, theirs, rtol=0, atol=size * tolerance, equal_nan=True))
+        return bool(np.sum(ours != theirs) <= min(tolerance, 1) * theirs.size)
+    finite = np.isfinite(theirs)
+    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        return False
+    size = np.abs(theirs[finite]).max(initial=1e-3)
+    return bool((np.abs(ours[finite] - theirs[finite]) <= size * tolerance).all())

@@ -1,4 +1,4 @@
-"""Stand-ins for operations that work under XLA or on a GPU, but not on a plain CPU.
+"""Stand-ins for operations that a CPU without XLA would refuse, or get wrong.
 
 A saved node does not tell its inputs' sizes, so each stand-in reads them as it runs.
 """
@@ -8,7 +8,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from tf_generic_adam._compat.serving import NEEDS_XLA
 
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _TRANSPOSED_CONVOLUTIONS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
@@ -20,15 +23,17 @@ class StandIn:
     inputs: Sequence[tf.TensorSpec]
 
 
-def stand_in_for(node: NodeDef, was_compiled: bool) -> StandIn | None:
-    """What to run in place of `node`, if anything. `was_compiled` says that XLA ran it."""
+def stand_in_for(node: NodeDef, function: FunctionDef) -> StandIn | None:
+    """What to run in place of a node of `function`, if anything."""
     if node.op == "Mean" and _dtype(node, "T") == tf.float16:
         keepdims = "keep_dims" in node.attr and node.attr["keep_dims"].b
         return StandIn(functools.partial(_mean, keepdims=keepdims), _specs(node, "T", "Tidx"))
     if node.op == "XlaDynamicUpdateSlice":
         return StandIn(_update_slice, _specs(node, "T", "T", "Tindices"))
     if node.op in _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS:
-        return _Convolution(node).stand_in(was_compiled)
+        return _Convolution(node).stand_in(was_compiled=NEEDS_XLA in function.attr)
+    if node.op == "Reshape" and _constant(node.input[1], function) == [-1, -1]:
+        return StandIn(_flatten, _specs(node, "T", "Tshape"))
     return None
 
 
@@ -43,6 +48,19 @@ def _specs(node: NodeDef, *dtype_attributes: str) -> list[tf.TensorSpec]:
 
 def _integers(node: NodeDef, attribute: str) -> list[int]:
     return list(node.attr[attribute].list.i) if attribute in node.attr else []
+
+
+def _constant(tensor_name: str, function: FunctionDef) -> object:
+    name = tensor_name.partition(":")[0]
+    for node in function.node_def:
+        if node.name == name and node.op == "Const":
+            return tf.make_ndarray(node.attr["value"].tensor).tolist()
+    return None
+
+
+def _flatten(x: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    """Older releases of Keras' `Flatten` leave both sizes open if they know neither."""
+    return tf.reshape(x, [tf.shape(x)[0], -1])
 
 
 def _mean(x: tf.Tensor, axes: tf.Tensor, keepdims: bool) -> tf.Tensor:
@@ -69,17 +87,15 @@ class _Convolution:
         self.order = [0, *range(2, self.rank), 1] if self.channels_first else [*range(self.rank)]
         dilations = _integers(node, "dilations") or [1] * self.rank
         self.dilations = [dilations[axis] for axis in self.order]
-        self.options = {
-            "strides": [_integers(node, "strides")[axis] for axis in self.order],
-            "padding": node.attr["padding"].s,
-        }
+        self.strides = [_integers(node, "strides")[axis] for axis in self.order]
+        self.options = {"strides": self.strides, "padding": node.attr["padding"].s}
         if pads := _integers(node, "explicit_paddings"):
             pairs = [pads[2 * axis : 2 * axis + 2] for axis in self.order]
             self.options["explicit_paddings"] = [pad for pair in pairs for pad in pair]
 
     def stand_in(self, was_compiled: bool) -> StandIn | None:
         dilated = max(self.dilations) > 1 and self.operation != "Conv2D"
-        may_have_groups = was_compiled and self.operation == "Conv3D"
+        may_have_groups = was_compiled and self.operation in ("Conv2D", "Conv3D")
         if not (self.channels_first or dilated or may_have_groups):
             return None
         tensor = tf.TensorSpec([None] * self.rank, self.dtype)
@@ -89,8 +105,17 @@ class _Convolution:
 
     def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         x, kernel = tf.transpose(x, self.order), self._dilate(kernel)
-        convolve = self._by_group if self.operation == "Conv3D" else self._convolve
-        return self._in_first_order(convolve(x, kernel))
+        if self.operation == "Conv3D":
+            y = self._by_group(x, kernel)
+        elif self.operation == "Conv2D" and self.strides[1] == self.strides[2]:
+            y = tf.cond(
+                tf.shape(kernel)[2] == 1,
+                lambda: self._by_channel(x, kernel),
+                lambda: self._convolve(x, kernel),
+            )
+        else:
+            y = self._convolve(x, kernel)
+        return self._in_first_order(y)
 
     def _transposed(self, shape: tf.Tensor, kernel: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         y = getattr(tf.raw_ops, self.operation)(
@@ -103,6 +128,11 @@ class _Convolution:
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return getattr(tf.raw_ops, self.operation)(input=x, filter=kernel, **self.options)
+
+    def _by_channel(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """With a group for each channel, as in ConvNeXt, this is much quicker than `Conv2D`."""
+        kernel = tf.reshape(kernel, [tf.shape(kernel)[0], tf.shape(kernel)[1], tf.shape(x)[3], -1])
+        return tf.raw_ops.DepthwiseConv2dNative(input=x, filter=kernel, **self.options)
 
     def _by_group(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         groups = tf.shape(x)[4] // tf.shape(kernel)[3]

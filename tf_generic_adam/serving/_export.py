@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from tf_generic_adam import _checks
-from tf_generic_adam._variables import to_array
+from tf_generic_adam._variables import dtype_of, path_of, to_array
 from tf_generic_adam.distribute import is_chief
 from tf_generic_adam.serving import _check, _graph, _parts, _requests, _saved_model, _versions
 from tf_generic_adam.serving._arguments import Nest, arguments_of
@@ -76,8 +76,8 @@ def _write_checked(signature: Signature, batch: Batch | None, folder: pathlib.Pa
 
 def _require_finite_weights(model: keras.Model) -> None:
     for weight in model.weights:
-        if "float" in weight.dtype and not np.isfinite(to_array(weight)).all():
+        if "float" in dtype_of(weight) and not np.isfinite(to_array(weight)).all():
             raise ValueError(
-                f"The weight '{weight.path}' holds NaN or infinity, so nothing was exported. Go "
+                f"The weight '{path_of(weight)}' holds NaN or infinity, so nothing was exported. Go "
                 "back to an earlier checkpoint, and consider `skip_nonfinite=True`."
             )

@@ -49,15 +49,15 @@ def _name_inputs(signature: SignatureDef, specs: dict[str, tf.TensorSpec]) -> No
 
 
 def _edit(function: FunctionDef, library: FunctionDefLibrary) -> None:
-    was_compiled = NEEDS_XLA in function.attr
+    for node in function.node_def:
+        # The server has none of the GPUs or tasks of this machine.
+        if node.device not in ("", "/device:CPU:0"):
+            node.ClearField("device")
+        if stand_in := stand_in_for(node, function):
+            _replace(node, stand_in, library)
     for owner in (function, *function.node_def):
         if NEEDS_XLA in owner.attr:
             del owner.attr[NEEDS_XLA]
-    for node in function.node_def:
-        if node.device not in ("", "/device:CPU:0"):
-            node.ClearField("device")
-        if stand_in := stand_in_for(node, was_compiled):
-            _replace(node, stand_in, library)
 
 
 def _replace(node: NodeDef, stand_in: StandIn, library: FunctionDefLibrary) -> None:

@@ -4,6 +4,7 @@ import pathlib
 
 import tensorflow as tf
 
+from tf_generic_adam.serving._arguments import has_preprocessor
 from tf_generic_adam.serving._parts import parts_of
 from tf_generic_adam.serving._signature import Batch, Signature
 
@@ -21,9 +22,14 @@ def trace(signature: Signature) -> tf.Module:
     try:
         module.weights = list(module.serve.get_concrete_function().variables)
     except Exception as error:
+        remedy = (
+            "Give the dtypes and shapes that it takes as `input_signature`, with None only for "
+            "sizes that it reads as tensors."
+        )
+        if has_preprocessor(signature.model):
+            remedy += " It takes what `predict` takes, unless you set `model.preprocessor = None`."
         raise ValueError(
-            f"The model cannot be traced on {specs}. Give the dtypes and shapes that it takes as "
-            f"`input_signature`, with None only for sizes that it reads as tensors. Cause: {error}"
+            f"The model cannot be traced on {specs}. {remedy} Cause: {error}"
         ) from error
     kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
     module.resources = parts_of(signature.model, *kinds)

@@ -11,7 +11,8 @@ import sys
 
 def main(folder: str, requests_file: str, answers_file: str, *libraries: str) -> None:
     # `None` makes an import fail. TensorFlow does without these, and starts sooner.
-    sys.modules.update(dict.fromkeys(["keras", "tf_keras", "jax", "pandas", "tf_generic_adam"]))  # type: ignore[arg-type]
+    for name in ("keras", "tf_keras", "tf_generic_adam", "jax", "pandas"):
+        sys.modules[name] = None  # type: ignore[assignment]
     import tensorflow as tf
 
     v1 = tf.compat.v1

@@ -39,8 +39,10 @@ def checked_base(base_dir: str | os.PathLike[str]) -> str:
     else:
         base = os.path.expanduser(base)
         path = pathlib.Path(os.path.abspath(base))
-        if any(part.is_file() for part in (path, *path.parents)):
-            _checks.refuse("base_dir", base_dir, "a folder, not a file or a path through one")
+        existing = next(filter(os.path.exists, (path, *path.parents)), path)
+        if not os.path.isdir(existing) or not os.access(existing, os.W_OK):
+            expected = f"in a folder that you may write to, which '{existing}' is not"
+            _checks.refuse("base_dir", base_dir, expected)
         whole = path.as_posix()
     if "[" in whole or "\\" in whole:
         expected = "free of `[` and `\\`: TensorFlow reads those as a pattern, and finds no weights"
