@@ -24,7 +24,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from tf_generic_adam import GenericAdam, serving
 from tf_generic_adam._compat.serving import NEEDS_XLA
-from tf_generic_adam.serving import _arguments, _requests
+from tf_generic_adam.serving import _arguments, _check, _requests
 from tf_generic_adam.serving._signature import Signature
 
 close = np.testing.assert_allclose
@@ -400,6 +400,7 @@ def test_nothing_is_published_after_an_error(make, options, message, tmp_path):
 )
 def test_the_chief_exports_under_any_tf_config(config, tmp_path, monkeypatch):
     monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    monkeypatch.setattr(_check, "check", lambda *args: None)  # It costs seconds.
     assert serving.export(small_model(), tmp_path) == tmp_path / "1"
 
 

@@ -78,6 +78,6 @@ def _require_finite_weights(model: keras.Model) -> None:
     for weight in model.weights:
         if "float" in dtype_of(weight) and not np.isfinite(to_array(weight)).all():
             raise ValueError(
-                f"The weight '{path_of(weight)}' holds NaN or infinity, so nothing was exported. Go "
-                "back to an earlier checkpoint, and consider `skip_nonfinite=True`."
+                f"The weight '{path_of(weight)}' holds NaN or infinity, so nothing was exported. "
+                "Go back to an earlier checkpoint, and consider `skip_nonfinite=True`."
             )

@@ -26,17 +26,15 @@ def make_servable(folder: pathlib.Path, specs: dict[str, tf.TensorSpec]) -> set[
     """Edits the SavedModel in `folder`, and returns the names of the operations that it runs."""
     file = folder / tf.saved_model.SAVED_MODEL_FILENAME_PB
     saved = SavedModel.FromString(file.read_bytes())
-    before = saved.SerializeToString(deterministic=True)
     _name_inputs(saved.meta_graphs[0].signature_def[SIGNATURE_NAME], specs)
     library = saved.meta_graphs[0].graph_def.library
     for function in list(library.function):
         _edit(function, library)
     operations = {node.op for function in library.function for node in function.node_def}
     _refuse_unservable(operations)
-    if (after := saved.SerializeToString(deterministic=True)) != before:
-        file.write_bytes(after)
-        # This optional checksum is that of the graph as it was.
-        (folder / "fingerprint.pb").unlink(missing_ok=True)
+    file.write_bytes(saved.SerializeToString(deterministic=True))
+    # This optional checksum is that of the graph as it was.
+    (folder / "fingerprint.pb").unlink(missing_ok=True)
     return operations
 
 
