@@ -51,7 +51,8 @@ class Signature:
         shapes = {name: array.shape for name, array in named.items()}
         fit = (spec.shape.is_compatible_with(shapes[name]) for name, spec in self.specs.items())
         if not all(fit) or not any(array.size for array in named.values()):
-            _checks.refuse("warmup_inputs", shapes, expected)
+            hint = "not empty. `input_signature` can set other shapes"
+            _checks.refuse("warmup_inputs", shapes, f"{expected}, {hint}")
         return named
 
     def _flatten(self, batch: Nest) -> list[np.ndarray]:
