@@ -1,20 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
+PYTEST := -m pytest -q -n 2
 
-.PHONY: demo test test-torch lint bench bench-peers saved-model
+.PHONY: demo test test-jax test-torch test-oldest lint bench bench-peers saved-model
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/lenet.py
 
-test: $(VENV)/examples,serving,test.installed
-	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -n 2
-	KERAS_BACKEND=jax $(BIN)/pytest -q -n 2 tests
+test: $(VENV)/examples,serving,test,jax.installed
+	KERAS_BACKEND=tensorflow $(BIN)/python $(PYTEST)
+
+test-jax: $(VENV)/examples,serving,test,jax.installed
+	KERAS_BACKEND=jax $(BIN)/python $(PYTEST) tests
 
 test-torch: $(VENV)/test,torch.installed
-	KERAS_BACKEND=torch $(BIN)/pytest -q -n 2 tests
+	KERAS_BACKEND=torch OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests
 
-lint: $(VENV)/examples,serving,test.installed
+test-oldest: $(OLDEST)/installed
+	KERAS_BACKEND=tensorflow $(OLDEST)/bin/python $(PYTEST)
+
+lint: $(VENV)/examples,serving,test,jax.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -22,9 +29,9 @@ lint: $(VENV)/examples,serving,test.installed
 bench: $(VENV)/examples.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-peers: $(VENV)/bench.installed bench
+bench-peers: $(VENV)/bench,jax,torch.installed bench
 
-saved-model: $(VENV)/examples,serving,test.installed
+saved-model: $(VENV)/examples,serving.installed
 	rm -rf saved_models/lenet
 	$(BIN)/python examples/lenet.py --export_dir=saved_models/lenet --warmup
 
@@ -32,4 +39,9 @@ saved-model: $(VENV)/examples,serving,test.installed
 $(VENV)/%.installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@
+
+$(OLDEST)/installed: setup.cfg
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --editable '.[examples,serving,test,oldest]'
 	touch $@

@@ -1,19 +1,19 @@
 """Prints the tables of `docs/performance.md`."""
 
+import importlib
+
 from absl import app, flags
 
-from benchmarks import fits, rounds, startup, updates
-
+# Each table's module and function. Only `fit` runs on every backend, so they are imported late.
 TABLES = {
-    "dense": updates.dense,
-    "options": updates.options,
-    "sparse": updates.sparse,
-    "interfaces": updates.interfaces,
-    "scaling": updates.scaling,
-    "fit": fits.steps,
-    "rounds": rounds.table,
-    "startup": startup.first_step,
-    "memory": startup.peak_memory,
+    "dense": "updates.dense",
+    "narrow": "updates.narrow",
+    "options": "updates.options",
+    "lazy": "updates.lazy_rows",
+    "interfaces": "updates.interfaces",
+    "fit": "fits.steps",
+    "state": "state.table",
+    "rounds": "rounds.table",
 }
 ONLY = flags.DEFINE_list("only", list(TABLES), "The tables to measure.")
 flags.register_validator("only", lambda names: set(names) <= set(TABLES), f"From {list(TABLES)}")
@@ -22,8 +22,9 @@ flags.register_validator("only", lambda names: set(names) <= set(TABLES), f"From
 def main(argv: list[str]) -> None:
     for name in ONLY.value:
         print(f"\n## {name}\n")
+        module, function = TABLES[name].split(".")
         columns: list[str] = []
-        for row in TABLES[name]():
+        for row in getattr(importlib.import_module(f"benchmarks.{module}"), function)():
             if not columns:
                 columns = list(row)
                 print("|", " | ".join(columns), "|\n|" + "---|" * len(columns))

@@ -1,4 +1,4 @@
-"""One update by each optimizer, on its own copy of the same variables and gradients."""
+"""Updates by each optimizer, on its own copy of the same variables and gradients."""
 
 import importlib.util
 from collections.abc import Callable
@@ -11,16 +11,19 @@ import tensorflow as tf
 from benchmarks.timing import Step
 from benchmarks.workloads import Shapes
 
+# Updates in one step. It is even, so that it holds whole accumulation windows.
+REPEATS = 4
+
 
 def arrays(shapes: Shapes) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     return [random.standard_normal(shape, "float32") for shape in shapes]
 
 
-def keras_step(
-    optimizer: keras.Optimizer, shapes: Shapes, mode: str = "graph", rows: np.ndarray | None = None
+def keras_update(
+    optimizer: keras.Optimizer, shapes: Shapes, rows: np.ndarray | None = None
 ) -> Step:
-    """`mode` is eager, graph or xla. With `rows`, the gradient is sparse."""
+    """One eager update. With `rows`, the gradient is sparse."""
     weights = [keras.Variable(tf.ones(shape)) for shape in shapes]
     if rows is not None:
         shapes = [(len(rows), *shape[1:]) for shape in shapes]
@@ -29,16 +32,42 @@ def keras_step(
     indices = None if rows is None else tf.Variable(rows)
     optimizer.build(weights)
 
-    def step() -> None:
+    def update() -> None:
         gradients = [value.read_value() for value in values]
         if indices is not None:
             shape = tf.constant(tuple(weights[0].shape))
             gradients = [tf.IndexedSlices(g, indices.read_value(), shape) for g in gradients]
         optimizer.apply(gradients, weights)
 
-    return (
-        step if mode == "eager" else tf.function(step, jit_compile=mode == "xla", autograph=False)
+    return update
+
+
+def keras_step(
+    optimizer: keras.Optimizer,
+    shapes: Shapes,
+    mode: str = "graph",
+    rows: np.ndarray | None = None,
+    repeats: int = REPEATS,
+) -> Step:
+    """`mode` is eager, graph or xla. A graph loops by itself, as calling it costs milliseconds."""
+    update = keras_update(optimizer, shapes, rows)
+    if mode == "eager":
+        return _repeated(update, repeats)
+    if mode == "xla":
+        update = tf.function(update, jit_compile=True, autograph=False)
+
+    def turn(i: tf.Tensor) -> list[tf.Tensor]:
+        update()
+        return [i + 1]
+
+    return tf.function(
+        lambda: tf.while_loop(lambda i: i < repeats, turn, [0], parallel_iterations=1),
+        autograph=False,
     )
+
+
+def _repeated(update: Step, repeats: int) -> Step:
+    return lambda: [update() for _ in range(repeats)]
 
 
 def _optax(shapes: Shapes) -> Step:
@@ -78,26 +107,19 @@ def _torch_sparse(shape: tuple[int, ...], rows: np.ndarray) -> Step:
     return torch.optim.SparseAdam([table]).step
 
 
-def _if_installed(module: str, name: str, make: Callable[[], Step]) -> dict[str, Step]:
-    return {name: make()} if importlib.util.find_spec(module) else {}
+def _if_installed(
+    module: str, name: str, make: Callable[[], Step], repeats: int
+) -> dict[str, Step]:
+    return {name: _repeated(make(), repeats)} if importlib.util.find_spec(module) else {}
 
 
-def dense_peers(shapes: Shapes) -> dict[str, Step]:
-    optax = _if_installed("optax", "Optax", lambda: _optax(shapes))
-    return optax | _if_installed("torch", "PyTorch fused", lambda: _torch_fused(shapes))
+def fused_peer(shapes: Shapes, repeats: int = REPEATS) -> dict[str, Step]:
+    return _if_installed("torch", "PyTorch fused", lambda: _torch_fused(shapes), repeats)
 
 
-def sparse_peers(shape: tuple[int, ...], rows: np.ndarray) -> dict[str, Step]:
-    return _if_installed("torch", "PyTorch SparseAdam", lambda: _torch_sparse(shape, rows))
+def optax_peer(shapes: Shapes, repeats: int = REPEATS) -> dict[str, Step]:
+    return _if_installed("optax", "Optax", lambda: _optax(shapes), repeats)
 
 
-def copy_step(size: int) -> Step:
-    """Copies `size` float32 values on all cores, which moves 8 bytes a value."""
-    source, target = tf.Variable(tf.ones(size)), tf.Variable(tf.ones(size))
-
-    @tf.function(jit_compile=True)
-    def step(keep: tf.Tensor) -> None:
-        target.assign(tf.where(keep, target, source))
-
-    keep = tf.constant(False)
-    return lambda: step(keep)
+def sparse_peer(shape: tuple[int, ...], rows: np.ndarray, repeats: int) -> dict[str, Step]:
+    return _if_installed("torch", "PyTorch SparseAdam", lambda: _torch_sparse(shape, rows), repeats)

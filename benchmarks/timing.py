@@ -28,8 +28,8 @@ def _seconds(step: Step, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def row(work: str, seconds: dict[str, float]) -> Row:
-    """Our milliseconds, and each other's time as a multiple of ours."""
+def row(work: str, seconds: dict[str, float], updates: int = 1) -> Row:
+    """Our milliseconds for each update, and each other's time as a multiple of ours."""
     ours = seconds["ours"]
     others = {name: f"{t / ours:.2f}×" for name, t in seconds.items() if name != "ours"}
-    return {"Work": work, "Ours, ms": f"{1e3 * ours:.4g}"} | others
+    return {"Work": work, "Ours, ms": f"{1e3 * ours / updates:.3g}"} | others

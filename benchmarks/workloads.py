@@ -27,8 +27,9 @@ def small(count: int) -> Shapes:
 WORKLOADS = {
     "LeNet": lambda: _of(models.lenet((28, 28, 1), 10)),
     "ResNet-18": lambda: _of(models.resnet18((32, 32, 3), 100)),
-    "ResNet-50": lambda: _of(keras.applications.ResNet50(weights=None)),
     "Transformer-XL": _transformer_xl,
-    "MobileNetV2": lambda: _of(keras.applications.MobileNetV2(weights=None)),
-    "500 small": lambda: small(500),
+    # No tile divides these.
+    "Odd sizes": lambda: [(1501, 1537), (997, 2003), (3, 3, 401, 509), (50_257, 61)],
+    "One huge": lambda: [(4099, 8191)],
+    "300 small": lambda: small(300),
 }

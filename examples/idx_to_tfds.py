@@ -8,6 +8,7 @@ import pathlib
 import shutil
 import sys
 import tempfile
+import zlib
 
 import numpy as np
 import tensorflow as tf
@@ -28,7 +29,7 @@ def read_idx(pattern: str, rank: int) -> np.ndarray:
     try:
         # Browsers unpack a download and keep its name, so the content decides.
         raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
-    except (EOFError, OSError) as error:
+    except (EOFError, OSError, zlib.error) as error:
         sys.exit(f"{paths[0]} is damaged: {error}. Download it again.")
     start = 4 + 4 * rank
     shape = [int.from_bytes(raw[i : i + 4]) for i in range(4, start, 4)]

@@ -45,6 +45,9 @@ def test_rate(r, s, rate):
         (keras.optimizers.Adam, "hhhf"),
         (lambda: keras.optimizers.LossScaleOptimizer(presets.adaema()), "hhhh"),
         *((getattr(presets, n), "hhhh") for n in ("generic_adam", "adagrad", "adamnc", "rmsprop")),
+        (presets.convergent_adam, "hhhh"),
+        (lambda: presets.convergent_adam(0.1, decay_after=1, warmup_steps=10**6), "hhhh"),
+        (lambda: presets.convergent_adam(0.1, decay_after=10**9, warmup_steps=5), "hhhh"),
         (presets.amsgrad, "hhhf"),
         (lambda: presets.fixed_horizon(0.1, 100), "hhhf"),
         (lambda: presets.adaema(beta_1=PowerBeta()), "fhhh"),
@@ -133,6 +136,10 @@ def test_fixed_horizon_conditions():
     assert check_convergence(presets.fixed_horizon(0.1, 100), 100).horizon.holds
     horizon = check_convergence(GenericAdam(beta_2=0.5), 100).horizon
     assert [c.status for c in horizon.conditions] == ["holds", "holds", "fails"]
+
+
+def test_the_remedy_for_adam_names_the_preset():
+    assert "presets.convergent_adam" in check_convergence(GenericAdam()).conditions[3].remedy
 
 
 def test_printed_report():

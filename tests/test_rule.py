@@ -64,6 +64,18 @@ def test_presets(preset, arguments, expected, float64):
     np.testing.assert_allclose(path[-1], reference.x[0], rtol=1e-9)
 
 
+def test_convergent_adam(float64):
+    reference = Reference(
+        [np.zeros(5)],
+        learning_rate=lambda t: 0.1 * min(1, (10 / t) ** 0.5) * min(1, t / 4),
+        beta_2=lambda t: 1 - 0.001 * min(1, 10 / t),
+    )
+    for gradient in GRADIENTS:
+        reference.apply([gradient])
+    path = follow(presets.convergent_adam(0.1, 10, 4), GRADIENTS, "float64")
+    np.testing.assert_allclose(path[-1], reference.x[0], rtol=1e-9)
+
+
 def test_adagrad_has_its_closed_form():
     expected = -np.cumsum(0.1 * GRADIENTS / np.sqrt(np.cumsum(GRADIENTS**2, 0)), 0)
     np.testing.assert_allclose(follow(presets.adagrad(0.1), GRADIENTS), expected, atol=1e-6)

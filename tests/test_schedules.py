@@ -9,6 +9,7 @@ from tf_generic_adam.schedules import GeometricBeta, InversePowerDecay, PowerBet
     [
         (InversePowerDecay(0.1), lambda t: 0.1 / t**0.5),
         (InversePowerDecay(0.1, 0), lambda t: 0.1),
+        (InversePowerDecay(0.1, 1, 4, 30), lambda t: 0.1 * min(1, 4 / t) * min(1, t / 30)),
         (PowerBeta(), lambda t: 1 - 1 / t),
         (PowerBeta(0.01, 0), lambda t: 0.99),
         (PowerBeta(3, 0.5, min_step=16), lambda t: 1 - 3 / max(t, 16) ** 0.5),

@@ -337,7 +337,8 @@ class GenericAdam(keras.optimizers.Optimizer):
             if is_constructed:
                 self._memory.options.set(name, value)
             return
-        if is_constructed and not name.startswith("_") and not hasattr(self, name):
+        is_new = name not in vars(self) and not hasattr(type(self), name)
+        if is_constructed and is_new and not name.startswith("_"):
             refuse_foreign_name(name, value, AttributeError, or_misspelt=type(self) is GenericAdam)
         super().__setattr__(name, value)
 

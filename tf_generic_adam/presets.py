@@ -1,7 +1,7 @@
 """The optimizers of "Towards Practical Adam", as settings of `GenericAdam`.
 
-All have the paper's form: `epsilon=0`, no bias correction and v_0 = 1e-8. `learning_rate`
-is the paper's η. Other keywords go to `GenericAdam` and override the preset's.
+All but `convergent_adam` have the paper's form: `epsilon=0`, no bias correction and v_0 = 1e-8.
+`learning_rate` is the paper's η. Other keywords go to `GenericAdam` and override the preset's.
 """
 
 from typing import Any
@@ -10,7 +10,16 @@ from tf_generic_adam import _checks
 from tf_generic_adam.optimizer import GenericAdam
 from tf_generic_adam.schedules import GeometricBeta, InversePowerDecay, PowerBeta
 
-__all__ = ["adaema", "adagrad", "adamnc", "amsgrad", "fixed_horizon", "generic_adam", "rmsprop"]
+__all__ = [
+    "adaema",
+    "adagrad",
+    "adamnc",
+    "amsgrad",
+    "convergent_adam",
+    "fixed_horizon",
+    "generic_adam",
+    "rmsprop",
+]
 
 _PAPER_FORM: dict[str, Any] = {
     "epsilon": 0.0,
@@ -22,6 +31,23 @@ _PAPER_FORM: dict[str, Any] = {
 def _decaying(learning_rate: float, power: float, settings: dict[str, Any]) -> GenericAdam:
     rate = InversePowerDecay(_checks.number("learning_rate", learning_rate), power)
     return GenericAdam(rate, **(_PAPER_FORM | settings))
+
+
+def convergent_adam(
+    learning_rate: float = 1e-3, decay_after: int = 1000, warmup_steps: int = 0, **kwargs: Any
+) -> GenericAdam:
+    """Adam for K = `decay_after` updates. Then α = η·√(K/t) and θ = 1 − 0.001·K/t.
+
+    It keeps `GenericAdam`'s epsilon and bias correction, and meets the paper's condition.
+
+    >>> float(convergent_adam(0.5, decay_after=100, warmup_steps=4).learning_rate)
+    0.125
+    """
+    rate = _checks.number("learning_rate", learning_rate)
+    steps = _checks.integer("decay_after", decay_after, 1)
+    alpha = InversePowerDecay(rate, 0.5, steps, warmup_steps)
+    settings: dict[str, Any] = {"beta_2": PowerBeta(0.001 * steps, 1, steps)} | kwargs
+    return GenericAdam(alpha, **settings)
 
 
 def generic_adam(

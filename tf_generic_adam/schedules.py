@@ -19,21 +19,35 @@ _register = keras.saving.register_keras_serializable("tf_generic_adam")
 
 @_register
 class InversePowerDecay(LearningRateSchedule):
-    """The learning rate `initial_learning_rate / t**power`.
+    """The learning rate `initial_learning_rate * (min_step / max(t, min_step))**power`.
+
+    In the first `warmup_steps` updates it is also multiplied by `t / warmup_steps`.
 
     >>> float(InversePowerDecay(0.5)(3))
     0.25
     """
 
-    def __init__(self, initial_learning_rate: float, power: float = 0.5) -> None:
+    def __init__(
+        self,
+        initial_learning_rate: float,
+        power: float = 0.5,
+        min_step: float = 1,
+        warmup_steps: float = 0,
+    ) -> None:
         self.initial_learning_rate = _checks.number("initial_learning_rate", initial_learning_rate)
         self.power = _checks.number("power", power)
+        self.min_step = _checks.number("min_step", min_step, low=1)
+        self.warmup_steps = _checks.number("warmup_steps", warmup_steps)
 
     def __call__(self, step: Any) -> Tensor:
-        return self.initial_learning_rate / (precise(step) + 1.0) ** self.power
+        t = precise(step) + 1.0
+        slowdown = xp.maximum(t / self.min_step, precise(1.0)) ** self.power
+        rate = self.initial_learning_rate / slowdown
+        return rate * xp.clip(t / self.warmup_steps, 0.0, 1.0) if self.warmup_steps else rate
 
     def get_config(self) -> dict[str, Any]:
-        return {"initial_learning_rate": self.initial_learning_rate, "power": self.power}
+        names = ("initial_learning_rate", "power", "min_step", "warmup_steps")
+        return {name: getattr(self, name) for name in names}
 
 
 class BetaSchedule(LearningRateSchedule):

@@ -1,5 +1,6 @@
 """XLA runs the update, and compiles it once."""
 
+import functools
 import gc
 
 import keras
@@ -10,6 +11,7 @@ from helpers import small_model, train, value, variables
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from tf_generic_adam import GenericAdam
+from tf_generic_adam._backend import BackendRuntime, tensorflow_walks
 from tf_generic_adam._update import rule
 
 
@@ -62,6 +64,39 @@ def test_new_steps_settings_and_optimizers_need_no_new_trace(lazy, traces):
             optimizer.reset()
             counts.append(len(traces))
     assert set(counts) == {counts[0]} and counts[0] > 0
+
+
+@pytest.mark.parametrize(
+    "threads, sizes, tiled",
+    [(2, [9], [True]), (64, [9], [False]), (64, [1] * 40, [True] * 40), (8, [1, 1, 9], [1, 1, 0])],
+)
+def test_tiles_leave_no_cores_idle(threads, sizes, tiled, monkeypatch):
+    """Tiles use one core for a variable, so one that is much of the work is left whole."""
+    monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: threads)
+    runtime, weight = BackendRuntime(), tf.Variable(0.0)
+    walks = [runtime.walk(weight, size / sum(sizes), jit=True) for size in sizes]
+    assert [walk is tensorflow_walks.in_tiles for walk in walks] == tiled
+
+
+@pytest.mark.parametrize("way", ["whole", "tiles without the hint"])
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_every_walk_gives_the_same(way, state_dtype, monkeypatch):
+    def run():
+        weights, optimizer = variables([np.ones((181, 191))]), GenericAdam(state_dtype=state_dtype)
+        for seed in range(2):
+            optimizer.apply([tf.random.stateless_normal((181, 191), [seed, 0])], weights)
+        return value(weights[0])
+
+    usual = run()
+    if way == "whole":
+        monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 64)
+    else:
+        monkeypatch.setattr(tensorflow_walks, "as_one_kernel", lambda loop, inputs: loop(inputs))
+        monkeypatch.setattr(
+            tensorflow_walks, "in_tiles", functools.partial(tensorflow_walks.in_tiles)
+        )
+    # In 8 bits, a last digit now and then decides a rounding.
+    assert np.mean(np.abs(run() - usual) > 2e-7) <= (1e-3 if state_dtype else 0)
 
 
 def test_optimizers_outlive_each_other():

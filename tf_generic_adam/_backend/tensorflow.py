@@ -198,16 +198,19 @@ class BackendRuntime(Runtime):
 
     def merged(self, rows: Rows) -> Rows:
         # Sorting keeps every shape static, as the caller's own XLA function needs.
-        order = tf.argsort(rows.indices)
-        indices = tf.gather(rows.indices, order)
-        previous = tf.pad(indices, [[1, 0]], constant_values=-1)[:-1]
-        sorted_places = tf.cumsum(tf.cast(indices != previous, tf.int32)) - 1
+        # A GPU has these operations for int32 only, which is enough for 2³¹ rows.
+        unsorted = tf.cast(rows.indices, tf.int32)
+        order = tf.argsort(unsorted)
+        indices = tf.gather(unsorted, order)
+        is_first = indices != tf.concat([indices[:1] - 1, indices[:-1]], 0)
+        sorted_places = tf.cumsum(tf.cast(is_first, tf.int32)) - 1
         places = tf.math.unsorted_segment_sum(sorted_places, order, tf.size(order))
         # XLA compiles for each length, so there are few: 64, 128, 256 and so on.
         lengths = tf.constant(2 ** np.arange(6, 31), tf.int32)
         length = tf.reduce_min(tf.where(lengths >= tf.size(order), lengths, lengths[-1]))
         return Rows(
-            tf.maximum(tf.math.unsorted_segment_max(indices, sorted_places, length), -1),
+            tf.math.unsorted_segment_sum(tf.where(is_first, indices + 1, 0), sorted_places, length)
+            - 1,
             tf.math.unsorted_segment_sum(rows.values, places, length),
         )
 

@@ -49,7 +49,7 @@ def row_by_row(function: Elementwise[Record], arrays: Record, operands: Operands
     def row(turn: Tensor) -> tuple[Tensor, Operands]:
         own = map_record(lambda x: _cut(x, turn, 1), operands)
         rows: Tensor = own.rows
-        return tf.maximum(tf.cast(rows[0], tf.int32), 0), own
+        return tf.maximum(rows[0], 0), own
 
     rows: Tensor = operands.rows
     return _loop(function, arrays, row, tf.reduce_sum(tf.cast(rows >= 0, tf.int32)), 1)

@@ -31,6 +31,7 @@ def _precise_dtype() -> str:
 
 
 def _cast(x: Tensor, dtype: str) -> Tensor:
+    x = x.value if isinstance(x, keras.Variable) else x
     if torch.is_tensor(x):
         return x.to(getattr(torch, dtype))
     return keras.ops.convert_to_tensor(torch.tensor(x, dtype=getattr(torch, dtype)), dtype)

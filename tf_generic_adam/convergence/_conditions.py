@@ -126,7 +126,8 @@ class Theorem:
         if r == 0:
             reason = "θ_t stays away from 1, so this and condition 3 cannot both hold"
             alpha_too = "" if s and s > 0 else f" and {self._good_alpha()}"
-            return Status.FAILS, reason, f"use {self._good_theta()}{alpha_too}"
+            by_hand = f"{self._good_theta()}{alpha_too}"
+            return Status.FAILS, reason, f"use {by_hand}, or presets.convergent_adam"
         if r is None or s is None or s < 0:
             return Status.UNKNOWN, _SAMPLED, self._known_forms()
         return _holds(f"r = {r:g} > 0 and s = {s:g} < 1")

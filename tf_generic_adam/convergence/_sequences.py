@@ -110,11 +110,10 @@ def _form(s: Any) -> Form:
     if not callable(s):
         return _constant(s)
     if kind is schedules.InversePowerDecay:
-        return (
-            Form(s.power, s.initial_learning_rate)
-            if s.power
-            else _constant(s.initial_learning_rate)
-        )
+        if not s.power and s.warmup_steps <= 1:
+            return _constant(s.initial_learning_rate)
+        corners = (s.min_step, s.warmup_steps)
+        return Form(s.power, s.initial_learning_rate, not s.power or None, corners=corners)
     if kind is schedules.PowerBeta:
         return Form(0.0, 1.0, True, corners=(s.min_step,)) if s.power else _constant(1 - s.scale)
     if kind is schedules.GeometricBeta:
