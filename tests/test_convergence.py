@@ -119,15 +119,17 @@ def test_the_advised_change_gives_a_guarantee(make):
 
 
 def test_terms_of_the_bound():
-    t = np.arange(1, 10**6 + 1)
-    warm = builtin.CosineDecay(0.01, 10**6, 0.5, warmup_target=0.1, warmup_steps=1000)
-    cosine = 0.05 + 0.025 * (1 + np.cos(np.pi * (t - 1001) / 10**6))
+    # On PyTorch, Keras' warm-up can only be evaluated one step at a time.
+    steps = 3000 if keras.backend.backend() == "torch" else 10**6
+    t = np.arange(1, steps + 1)
+    warm = builtin.CosineDecay(0.01, steps, 0.5, warmup_target=0.1, warmup_steps=1000)
+    cosine = 0.05 + 0.025 * (1 + np.cos(np.pi * (t - 1001) / steps))
     for rate, alpha in [
         (InversePowerDecay(0.1), 0.1 / t**0.5),
         (warm, np.where(t <= 1000, 0.01 + 0.09 * (t - 1) / 1000, cosine)),
     ]:
-        horizon = check_convergence(GenericAdam(rate, beta_2=Harmonic()), 10**6).horizon
-        assert horizon.start_term == pytest.approx(1 / (1e6 * alpha[-1]), rel=1e-5)
+        horizon = check_convergence(GenericAdam(rate, beta_2=Harmonic()), steps).horizon
+        assert horizon.start_term == pytest.approx(1 / (steps * alpha[-1]), rel=1e-5)
         assert horizon.noise_term == pytest.approx(np.mean(alpha / t**0.5) / alpha[-1], rel=1e-5)
         assert not horizon.holds
 

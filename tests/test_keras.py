@@ -166,7 +166,8 @@ def test_loss_scale_optimizer_skips_what_overflows():
     weights = variables([0.0])
     apply(optimizer, [np.inf], weights)
     apply(optimizer, [4.0], weights)
-    assert value(weights[0]) == pytest.approx(-0.05) and int(optimizer.iterations) == 1
+    assert value(weights[0]) == pytest.approx(-0.05)
+    assert int(optimizer.inner_optimizer.iterations) == 1
 
 
 @pytest.mark.parametrize("calls, final", [(None, 2.0), (3, 5.0)])

@@ -16,7 +16,9 @@ from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL, as_one_kernel
 from tf_generic_adam._types import Tensor
 
 # Unless the loop is one kernel, each of its turns has a price.
-TILE_VALUES = 512 if CAN_BE_ONE_KERNEL else 8192
+TILE_VALUES = 128 if CAN_BE_ONE_KERNEL else 8192
+# What a tile has beyond a multiple of this is computed one value at a time.
+VECTOR_VALUES = 16
 
 
 def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
@@ -27,7 +29,7 @@ def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) 
     arrays = map_record(lambda x: tf.reshape(x, shape), arrays)
     operands = map_record(lambda x: tf.reshape(x, shape) if x.shape == whole else x, operands)
     length = whole.num_elements() // math.prod(shape[1:])
-    height = min(length, math.ceil(TILE_VALUES / math.prod(shape[1:])))
+    height = _height(length, min(length, math.ceil(TILE_VALUES / math.prod(shape[1:]))))
 
     def tile(turn: Tensor) -> tuple[Tensor, Operands]:
         # The last tile overlaps the one before, whose rows it must leave as they are.
@@ -65,6 +67,12 @@ def gathered_rows(function: Elementwise[Record], arrays: Record, operands: Opera
     return map_record(
         lambda new, old: tf.tensor_scatter_nd_update(old, rows[:, None], new), results, arrays
     )
+
+
+def _height(length: int, ideal: int) -> int:
+    """Near `ideal`, and if possible a divisor of `length`, which spares the last tile's mask."""
+    divisors = [n for n in range(math.ceil(ideal / 4), 4 * ideal) if length % n == 0]
+    return min(divisors, key=lambda n: (n % VECTOR_VALUES > 0, abs(n - ideal)), default=ideal)
 
 
 def _loop(

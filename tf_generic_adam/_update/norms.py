@@ -10,7 +10,7 @@ from tf_generic_adam._backend.runtime import Operands
 from tf_generic_adam._state.layout import Block
 from tf_generic_adam._types import Tensor
 from tf_generic_adam._update.blocks import Blocks
-from tf_generic_adam._variables import dtype_of, largest
+from tf_generic_adam._variables import largest, working_dtype
 
 
 class _Squares(NamedTuple):
@@ -53,12 +53,12 @@ def _shrinkage(dtype: str) -> float:
     return float(2.0 ** -round(0.75 * math.log2(largest(dtype))))
 
 
-def _squares_by_row(given: _Squares) -> _Squares:
-    dtype = "float64" if dtype_of(given.plain) == "float64" else "float32"
+def _squares(given: _Squares, axis: int | None = None) -> _Squares:
+    dtype = working_dtype(given.plain)
     gradient = xp.cast(given.plain, dtype)
-    shrunken = gradient * _shrinkage(dtype)
-    return _Squares(*(precise(xp.sum(x * x, 1)) for x in (gradient, shrunken)))
+    sums = (xp.sum(x * x, axis) for x in (gradient, gradient * _shrinkage(dtype)))
+    return _Squares(*(xp.reshape(precise(total), [-1]) for total in sums))
 
 
-def _squares(given: _Squares) -> _Squares:
-    return _squares_by_row(_Squares(xp.reshape(given.plain, [1, -1])))
+def _squares_by_row(given: _Squares) -> _Squares:
+    return _squares(given, axis=1)

@@ -6,6 +6,7 @@ u = max(u, v) if amsgrad else v
 x ← x·(1 − α·decay) − α·(m / B1) / (√(u / B2) + epsilon)
 """
 
+import math
 from typing import NamedTuple
 
 import ml_dtypes
@@ -57,7 +58,7 @@ def adam(
     change = -c.step_size * guard.divide(numerator, divisor)
     if c.decay is not None:
         change = xp.multiply_add(-c.decay, weights, change)
-    return guard.limit(change), Moments(momentum, root, max_root)
+    return change, Moments(momentum, root, max_root)
 
 
 def moving_average(old: Tensor, new: Tensor, one_minus_beta: Tensor) -> Tensor:
@@ -80,31 +81,30 @@ class _Plain:
     def divide(self, numerator: Tensor, divisor: Tensor) -> Tensor:
         return numerator / divisor
 
-    def limit(self, value: Tensor) -> Tensor:
-        return value
-
 
 class _Guarded(_Plain):
     """The same for any finite numbers. Where operations are fused, this costs little more."""
 
     def moving_root(self, root: Tensor, gradient: Tensor, one_minus_beta: Tensor) -> Tensor:
-        # Powers of two keep the squares in range, and cost no digits.
-        edge, one = _edge(root), xp.ones_like(one_minus_beta)
-        root = xp.where(one_minus_beta < 1.0, root, 0.0)  # What θ = 0 erases must set no scale.
-        size = xp.maximum(xp.abs(gradient), root)
-        huge, tiny = size > edge, size < 1 / edge
-        scale = xp.where(huge, one / edge**2, xp.where(tiny, one * edge**2, one))
-        unscale = xp.where(huge, one * edge**2, xp.where(tiny, one / edge**2, one))
-        return super().moving_root(root * scale, gradient * scale, one_minus_beta) * unscale
+        # What θ = 0 erases must not set the scale.
+        root = root * xp.where(one_minus_beta < 1.0, xp.ones_like(one_minus_beta), 0.0)
+        # A power of two keeps the squares in range, and costs no digits.
+        unit, inverse = _power_of_two_below(xp.abs(gradient) * 0.25 + root * 0.25)
+        return super().moving_root(root * inverse, gradient * inverse, one_minus_beta) * unit
 
     def divide(self, numerator: Tensor, divisor: Tensor) -> Tensor:
-        return self.limit(xp.where(divisor == 0.0, 0.0, numerator / divisor))
+        # A divisor so small that a weight could overflow counts as 0, and gives no step.
+        vanishes = divisor * _edge(divisor) ** 1.5 <= xp.abs(numerator)
+        return numerator / xp.where(vanishes, math.inf, divisor)
 
-    def limit(self, value: Tensor) -> Tensor:
-        # Less than half the spacing of the largest number, so that no weight can overflow.
-        info = ml_dtypes.finfo(dtype_of(value))
-        limit = float(info.max * (info.eps / 8))
-        return xp.clip(value, -limit, limit)
+
+def _power_of_two_below(size: Tensor) -> tuple[Tensor, Tensor]:
+    """That power and its inverse, which are the exponent's bits and their mirror image."""
+    dtype = dtype_of(size)
+    info = ml_dtypes.finfo(dtype)
+    all_ones = 2**info.nexp - 1
+    exponent = xp.bitcast(size, f"int{info.bits}") & (all_ones << info.nmant)
+    return xp.bitcast(exponent, dtype), xp.bitcast((all_ones - 1 << info.nmant) - exponent, dtype)
 
 
 def _edge(like: Tensor) -> float:
