@@ -27,6 +27,10 @@ class InversePowerDecay(LearningRateSchedule):
     0.25
     """
 
+    # Pickles of format version 1 lack these.
+    min_step: float = 1
+    warmup_steps: float = 0
+
     def __init__(
         self,
         initial_learning_rate: float,
