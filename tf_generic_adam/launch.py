@@ -11,6 +11,7 @@ import ctypes
 import fcntl
 import json
 import os
+import pathlib
 import re
 import shutil
 import signal
@@ -20,12 +21,14 @@ import subprocess
 import sys
 import threading
 import time
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 _UNSHARE = ["unshare", "--net", "--map-current-user", "--keep-caps"]
 # After one task has failed, the time that the others have to report it.
 _GRACE_SECONDS = 10
-_PR_SET_PDEATHSIG, _SIOCSIFFLAGS, _IFF_UP = 1, 0x8914, 1
+_DEFAULT_TIMEOUT = 300
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _SIOCSIFFLAGS, _IFF_UP = 1, 36, 0x8914, 1
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _printing = threading.Lock()
 
 
@@ -42,7 +45,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="use the machine's own network: whoever reaches it can then run code as you",
     )
-    parser.add_argument("--confined", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--restarted", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("script", help="run by this Python, once for each task")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args(argv)
@@ -54,13 +57,16 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return options
 
 
-def _enter_namespace(argv: list[str]) -> None:
-    """Replaces this process by a launcher that sees nothing but its own loopback."""
+def _restart(argv: list[str], confined: bool) -> NoReturn:
+    """Replaces this process by a launcher without Keras, which sees only its own loopback."""
+    command = [sys.executable, "-P", __file__, "--restarted", *argv]
+    if not confined:
+        os.execv(sys.executable, command)
     reason = "the `unshare` program of Linux's util-linux is missing"
     if shutil.which("unshare"):
         trial = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
         if trial.returncode == 0:
-            os.execvp("unshare", [*_UNSHARE, sys.executable, "-P", __file__, "--confined", *argv])
+            os.execvp("unshare", [*_UNSHARE, *command])
         reason = trial.stderr.strip()
     sys.exit(
         f"Cannot give the cluster a private network: {reason}.\nTensorFlow's servers listen on "
@@ -92,18 +98,57 @@ def _relay(label: str, source: IO[bytes], stream: Any) -> None:
         _say(label, rest + b"\n", stream)
 
 
-def _die_with_launcher() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value)
+
+
+def _end_descendants() -> None:
+    """Orphans come to this process, even those that left their task's session."""
+    while True:
+        children = []
+        for stat in pathlib.Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                    children.append(int(stat.parent.name))
+        if not children:
+            return
+        for child in children:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True)
+    return listed.stdout.split() if listed.returncode == 0 else []
+
+
+def _gpus_of_each(workers: int) -> list[str]:
+    """Equally many for each worker, as TensorFlow needs. NCCL lets no two share one."""
+    gpus = _gpus()
+    each = len(gpus) // workers
+    if gpus and not each:
+        _report(f"{workers} workers cannot share {len(gpus)} GPUs, so they run on the CPU")
+    return [",".join(gpus[i * each : (i + 1) * each]) for i in range(workers)]
 
 
 class _Task:
-    def __init__(self, job: str, index: int, jobs: Any, options: argparse.Namespace) -> None:
+    def __init__(
+        self, job: str, index: int, jobs: Any, gpus: str, options: argparse.Namespace
+    ) -> None:
+        self._last_awake = time.monotonic()
         self.job, self.label, self.restarts = job, f"{job} {index}", 0
         self._command = [sys.executable, "-u", options.script, *options.arguments]
         config = {"cluster": jobs, "task": {"type": job, "index": index}}
         # gRPC would send even loopback traffic to the user's proxy.
         self._environment = os.environ | {
             "TF_CONFIG": json.dumps(config),
+            "CUDA_VISIBLE_DEVICES": gpus,
             "no_grpc_proxy": "127.0.0.1",
         }
         if options.timeout:
@@ -117,7 +162,7 @@ class _Task:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=_die_with_launcher if sys.platform == "linux" else None,
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         pairs = ((self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr))
         self._relays = [
@@ -135,6 +180,14 @@ class _Task:
         for relay in self._relays:
             relay.join(2)
 
+    def seconds_frozen(self) -> float:
+        """Asked often, it tells how long a signal has kept the task stopped."""
+        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        state = os.waitid(os.P_PID, self.process.pid, flags) if self.code is None else None
+        if state is None or state.si_code != os.CLD_STOPPED:
+            self._last_awake = time.monotonic()
+        return time.monotonic() - self._last_awake
+
     @property
     def code(self) -> int | None:
         code = self.process.poll()
@@ -145,12 +198,25 @@ def _report(message: str) -> None:
     _say("launch", f"{message}\n".encode(), sys.stderr)
 
 
+def _timeout_in_environment() -> float:
+    """The tasks report a value that is no number."""
+    with contextlib.suppress(KeyError, ValueError):
+        return float(os.environ["GENERIC_ADAM_TIMEOUT"])
+    return _DEFAULT_TIMEOUT
+
+
 def _supervise(tasks: list[_Task], options: argparse.Namespace) -> int:
     """Waits for the run to end. The first task is the chief."""
     awaited = tasks[:1] if options.ps else tasks
     failure, end = 0, float("inf")
+    timeout = options.timeout or _timeout_in_environment()
     while any(task.code is None for task in awaited) and time.monotonic() < end:
         time.sleep(0.1)
+        # The tasks watch each other, but none watches a coordinator or the last one to finish.
+        for task in awaited:
+            if task.seconds_frozen() > timeout and not failure:
+                _report(f"{task.label} has been frozen for {timeout:g} s")
+                failure, end = 1, time.monotonic() + (0 if options.ps else _GRACE_SECONDS)
         for task in tasks:
             if task.code is None or (task.code == 0 and task in awaited) or failure:
                 continue
@@ -166,28 +232,58 @@ def _supervise(tasks: list[_Task], options: argparse.Namespace) -> int:
     return tasks[0].code or failure or max(task.code or 0 for task in tasks)
 
 
-def main(argv: list[str]) -> int:
-    options = _parse(argv)
-    if options.confined:
-        with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    elif not options.allow_open_ports:
-        _enter_namespace(argv)
-
+def _run_cluster(options: argparse.Namespace) -> int:
     sizes = {"chief": min(options.ps, 1), "worker": options.workers, "ps": options.ps}
     addresses = _free_addresses(sum(sizes.values()))
     jobs = {job: [addresses.pop() for _ in range(size)] for job, size in sizes.items() if size}
-    tasks = [_Task(job, i, jobs, options) for job in jobs for i in range(sizes[job])]
-    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    for ending in endings:
-        # Under `nohup`, a hang-up stays ignored.
-        if ending != signal.SIGHUP or signal.getsignal(ending) != signal.SIG_IGN:
-            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+    gpus = _gpus_of_each(options.workers)
+    tasks = [
+        _Task(job, i, jobs, gpus[i] if job == "worker" else "", options)
+        for job in jobs
+        for i in range(sizes[job])
+    ]
     with contextlib.ExitStack() as stack:
         for task in tasks:
             task.start()
             stack.callback(task.stop)
         return _supervise(tasks, options)
+
+
+def _end(number: int, frame: object) -> None:
+    """A second signal must not cut the clearing up short."""
+    for ending in _ENDINGS:
+        signal.signal(ending, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
+def main(argv: list[str]) -> int:
+    options = _parse(argv)
+    if not options.restarted:
+        _restart(argv, confined=not options.allow_open_ports)
+    if not options.allow_open_ports:
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    for ending in _ENDINGS:
+        # Under `nohup`, a hang-up stays ignored.
+        if ending != signal.SIGHUP or signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, _end)
+    # The launcher is two processes, so that one clears up even if the other is killed outright.
+    supervisor = os.fork()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        if not supervisor:
+            os.setsid()
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+            return _run_cluster(options)
+        try:
+            code = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
+        except SystemExit:
+            os.kill(supervisor, signal.SIGTERM)
+            os.waitpid(supervisor, 0)
+            raise
+        return 128 - code if code < 0 else code
+    finally:
+        _end_descendants()
 
 
 if __name__ == "__main__":

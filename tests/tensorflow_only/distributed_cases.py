@@ -1,13 +1,19 @@
-"""Training runs whose result must not depend on the strategy. As a script, it is a cluster's."""
+"""Runs whose result must not depend on the strategy. As a script, it is a cluster's.
 
-import json
+Each case takes a `Way` to run it, and returns arrays and numbers.
+"""
+
+import contextlib
+import functools
 import pathlib
+import pickle
 import sys
+import warnings
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 from tf_generic_adam import GenericAdam, distribute
 from tf_generic_adam.schedules import PowerBeta
@@ -22,109 +28,291 @@ X = {
 Y = {"kind": RANDOM.randint(3, size=COUNT), "each": RANDOM.normal(size=(COUNT, 3, 1)).astype("f")}
 WEIGHTS = {"kind": RANDOM.rand(COUNT).astype("f"), "each": RANDOM.rand(COUNT, 3).astype("f")}
 
-# A large epsilon makes the step depend on the gradient's scale, which Adam otherwise hides.
-CASES = {
-    "options": dict(
-        optimizer=lambda: GenericAdam(
-            0.1,
-            beta_2=PowerBeta(),
-            epsilon=0.1,
-            amsgrad=True,
-            weight_decay=0.1,
-            global_clipnorm=0.5,
-            gradient_accumulation_steps=3,
-            use_ema=True,
-            skip_nonfinite=True,
-            lazy=True,
-        ),
-    ),
-    "own_data": dict(
-        optimizer=lambda: GenericAdam(0.1, epsilon=0.1),
-        reductions=("mean_with_sample_weight", "sum"),
-        own_data=True,
-    ),
-    "stock": dict(
-        optimizer=lambda: keras.optimizers.LossScaleOptimizer(
-            keras.optimizers.SGD(0.1, 0.9, clipvalue=0.1, gradient_accumulation_steps=2), 8.0
-        ),
-        sparse=False,
-    ),
-}
+NUMBERS, KINDS = X["numbers"], Y["kind"]
+# Later examples have more ones, so that the replicas' shares differ.
+PIXELS = (RANDOM.rand(COUNT, 3) < np.arange(COUNT)[:, None] % BATCH / BATCH).astype("f")
 
 
-def build(optimizer, reductions=("sum_over_batch_size",) * 2, sparse=True, jit=False, **_):
-    keras.utils.set_random_seed(0)
-    inputs = {
-        "ids": keras.Input((3,), dtype="int64", name="ids"),
-        "numbers": keras.Input((4,), name="numbers"),
-    }
-    tokens = layers.Embedding(20_000, 4, mask_zero=True, trainable=sparse)(inputs["ids"])
-    hidden = layers.Dense(5, "tanh", kernel_regularizer="l2", activity_regularizer="l1")
-    joined = keras.ops.concatenate([hidden(inputs["numbers"]), keras.ops.sum(tokens, 1)], 1)
-    outputs = {
-        "kind": layers.Dense(3, "softmax", name="kind")(joined),
-        "each": layers.Dense(1, name="each")(tokens),
-    }
-    model = keras.Model(inputs, outputs)
-    losses = {
-        "kind": keras.losses.SparseCategoricalCrossentropy(reduction=reductions[0]),
-        "each": keras.losses.MeanSquaredError(reduction=reductions[1]),
-    }
-    model.compile(
-        optimizer(),
-        losses,
-        loss_weights={"kind": 1.0, "each": 0.3},
-        metrics={"kind": ["accuracy"]},
-        weighted_metrics={"each": [keras.metrics.RootMeanSquaredError()]},
-        jit_compile=jit,
-    )
+class Way:
+    """Through `distribute` under `strategy`, or without one through Keras alone."""
+
+    def __init__(self, strategy=None):
+        self.strategy = strategy
+
+    @contextlib.contextmanager
+    def scope(self):
+        keras.utils.set_random_seed(0)
+        with self.strategy.scope() if self.strategy else contextlib.nullcontext():
+            yield
+
+    def own(self, examples):
+        """Each worker's own batches, which join to batches of `BATCH`."""
+
+        def own_batches(context):
+            shard = examples.shard(context.num_input_pipelines, context.input_pipeline_id)
+            return shard.batch(context.get_per_replica_batch_size(BATCH))
+
+        return own_batches if self.strategy else examples.batch(BATCH)
+
+    def call(self, loop, model, data, **options):
+        if self.strategy:
+            return getattr(distribute, loop)(model, data, verbose=0, **options)
+        # Run eagerly, Keras knows each batch's size and weighs the outputs' losses by it.
+        model.jit_compile, model.run_eagerly = False, True
+        if isinstance(data, tuple):
+            data, options["y"] = data
+        if loop == "fit" and isinstance(data, tf.data.Dataset):
+            options["shuffle"] = False
+        return getattr(model, loop)(data, verbose=0, **options)
+
+    def fit(self, model, data, **options):
+        history = self.call("fit", model, data, **options)
+        return {"weights": model.get_weights(), "history": history.history, "epochs": history.epoch}
+
+
+def slices(*arrays):
+    return tf.data.Dataset.from_tensor_slices(arrays)
+
+
+def dense(units, activation=None, **compile_options):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(units, activation)])
+    model.compile(keras.optimizers.SGD(0.1), **compile_options)
     return model
 
 
-def examples():
-    return tf.data.Dataset.from_tensor_slices((X, Y, WEIGHTS))
+def two_outputs(way, optimizer, reductions=("sum_over_batch_size",) * 2, **variant):
+    """Masks, sample weights, regularizers, sparse gradients, and metrics of each output."""
+    with way.scope():
+        inputs = {
+            "ids": keras.Input((3,), dtype="int64", name="ids"),
+            "numbers": keras.Input((4,), name="numbers"),
+        }
+        table = layers.Embedding(20_000, 4, mask_zero=True, trainable=variant.get("sparse", True))
+        tokens = table(inputs["ids"])
+        hidden = layers.Dense(5, "tanh", kernel_regularizer="l2", activity_regularizer="l1")
+        joined = ops.concatenate([hidden(inputs["numbers"]), ops.sum(tokens, 1)], 1)
+        outputs = {
+            "each": layers.Dense(1, name="each")(tokens),
+            "kind": layers.Dense(3, "softmax", name="kind")(joined),
+        }
+        model = keras.Model(inputs, outputs)
+        losses = {
+            "each": keras.losses.MeanSquaredError(reduction=reductions[1]),
+            "kind": keras.losses.SparseCategoricalCrossentropy(reduction=reductions[0]),
+        }
+        model.compile(
+            optimizer(),
+            losses,
+            loss_weights={"each": 0.3, "kind": 1.0},
+            metrics={"kind": ["accuracy"]},
+            weighted_metrics={"each": [keras.metrics.RootMeanSquaredError()]},
+            jit_compile=variant.get("jit", False),
+        )
+    examples = slices(X, Y, WEIGHTS)
+    data = way.own(examples) if variant.get("own") else examples.batch(BATCH)
+    slower = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9)
+    return way.fit(model, data, epochs=2, validation_data=data, callbacks=[slower])
 
 
-def own_batches(context):
-    shard = examples().shard(context.num_input_pipelines, context.input_pipeline_id)
-    return shard.batch(context.get_per_replica_batch_size(BATCH))
+def options(way):
+    # A large epsilon makes the step depend on the gradient's scale, which Adam otherwise hides.
+    optimizer = functools.partial(
+        GenericAdam,
+        0.1,
+        beta_2=PowerBeta(),
+        epsilon=0.1,
+        amsgrad=True,
+        weight_decay=0.1,
+        global_clipnorm=0.5,
+        gradient_accumulation_steps=3,
+        use_ema=True,
+        skip_nonfinite=True,
+        lazy=True,
+    )
+    return two_outputs(way, optimizer)
 
 
-def callbacks():
-    return [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9)]
+def own_data(way, jit=False):
+    optimizer = functools.partial(GenericAdam, 0.1, epsilon=0.1)
+    return two_outputs(way, optimizer, ("mean_with_sample_weight", "sum"), own=True, jit=jit)
 
 
-def summary(model, history):
-    return {"weights": [w.tolist() for w in model.get_weights()], "history": history.history}
+def stock(way):
+    with way.scope():
+        inner = keras.optimizers.SGD(0.1, 0.9, clipvalue=0.1, gradient_accumulation_steps=2)
+        model = dense(3)
+        model.compile(keras.optimizers.LossScaleOptimizer(inner, 8.0), "mse")
+    return way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
 
 
-def distributed(strategy, **case):
-    with strategy.scope():
-        model = build(**case)
-    data = own_batches if case.get("own_data") else examples().batch(BATCH)
-    options = dict(epochs=2, validation_data=data, callbacks=callbacks(), verbose=0)
-    return summary(model, distribute.fit(model, data, **options))
+def arrays(way):
+    with way.scope():
+        inputs = [keras.Input((4,)), keras.Input((3,))]
+        model = keras.Model(inputs, layers.Dense(3, "softmax")(ops.concatenate(inputs, 1)))
+        optimizer = keras.optimizers.Adam(0.1, epsilon=0.1, global_clipnorm=0.5, use_ema=True)
+        model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    x, split = [NUMBERS, PIXELS], dict(validation_split=0.2, validation_freq=2)
+    fitting = dict(batch_size=7, shuffle="batch", class_weight={0: 3.0, 1: 1.0, 2: 0.5})
+    return way.fit(model, (x, KINDS), initial_epoch=1, epochs=4, **split, **fitting) | {
+        "evaluated": way.call("evaluate", model, (x, KINDS), batch_size=9, return_dict=True),
+        "predicted": way.call("predict", model, x, batch_size=9),
+    }
 
 
-def one_process(**case):
-    # Run eagerly, Keras knows each batch's size and weighs the outputs' losses by it.
-    model, data = build(**case), examples().batch(BATCH)
-    model.jit_compile, model.run_eagerly = False, True
-    options = dict(epochs=2, validation_data=data, callbacks=callbacks(), verbose=0, shuffle=False)
-    return summary(model, model.fit(data, **options))
+class Batches(keras.utils.PyDataset):
+    """It changes after each epoch. Its second batch is empty."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        start, stop = [(0, 9), (9, 9), (9, 10), (10, 25)][index]
+        return NUMBERS[start:stop] + self.shift, PIXELS[start:stop]
+
+    def on_epoch_end(self):
+        self.shift += 0.25
+
+
+class WithoutEmptyBatch(Batches):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return super().__getitem__([0, 2, 3][index])
+
+
+def py_dataset(way):
+    with way.scope():
+        metrics = [keras.metrics.AUC(name="auc"), keras.metrics.R2Score(name="r2")]
+        model = dense(3, "sigmoid", loss="mse", metrics=metrics)
+    make = Batches if way.strategy else WithoutEmptyBatch
+    result = way.fit(model, make(), epochs=2, shuffle=False)
+    return result | {"predicted": way.call("predict", model, make())}
+
+
+class Task(keras.Model):
+    """Like a KerasHub task, it preprocesses its data in its own `fit` and `evaluate`."""
+
+    def fit(self, x, validation_data=None, **options):
+        if validation_data is not None:
+            validation_data = self.preprocessed(validation_data)
+        return super().fit(self.preprocessed(x), validation_data=validation_data, **options)
+
+    def evaluate(self, x, **options):
+        return super().evaluate(x if "return_dict" in options else self.preprocessed(x), **options)
+
+    def preprocessed(self, dataset):
+        return dataset.map(lambda x, y: (x / 255, y))
+
+
+def preprocessing(way):
+    with way.scope():
+        x = keras.Input((4,))
+        model = Task(x, layers.Dense(3, "softmax")(x))
+        model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
+    examples = slices(255 * NUMBERS, KINDS)
+    weights = dict(class_weight={0: 3.0, 1: 1.0, 2: 0.5}, validation_data=examples.batch(BATCH))
+    return way.fit(model, way.own(examples), **weights)
+
+
+def masked_mean(y_true, y_pred):
+    return ops.sum(y_true * (y_true - y_pred) ** 2) / ops.maximum(ops.sum(y_true), 1)
+
+
+def whole_batch_losses(way):
+    with way.scope():
+        x = keras.Input((4,))
+        model = keras.Model(x, [layers.Dense(3, "sigmoid", name=name)(x) for name in "ab"])
+        model.compile(keras.optimizers.SGD(1.0), ["dice", masked_mean])
+    return way.fit(model, (NUMBERS, [PIXELS, PIXELS]), batch_size=BATCH, shuffle=False)
+
+
+class Gan(keras.Model):
+    """Not built until its first step. With `in_turn`, the generator meets the updated critic."""
+
+    def __init__(self, in_turn):
+        super().__init__()
+        self.generator, self.critic = layers.Dense(3, "tanh"), layers.Dense(1)
+        self.in_turn, self.tracker = in_turn, keras.metrics.Mean(name="critic_loss")
+        self.accuracy = keras.metrics.BinaryAccuracy(threshold=0.0)
+        self.bce = keras.losses.BinaryCrossentropy(from_logits=True)
+        self.optimizers = {"critic": keras.optimizers.SGD(0.5, clipnorm=0.1)}
+        self.generator_optimizer = GenericAdam(0.1, epsilon=0.1)
+        self.compile()
+
+    def train_step(self, data):
+        noise, real = data
+        with tf.GradientTape() as tape:
+            scores = self.critic(tf.concat([self.generator(noise), real], 0))
+            labels = tf.concat([0 * real[:, :1], 0 * real[:, :1] + 1], 0)
+            critic_loss = self.bce(labels, scores)
+        weights = self.critic.trainable_weights
+        critic_gradients = zip(tape.gradient(critic_loss, weights), weights)
+        if self.in_turn:
+            self.optimizers["critic"].apply_gradients(critic_gradients)
+            self.critic.kernel.assign(ops.clip(self.critic.kernel, -0.5, 0.5))
+        with tf.GradientTape() as tape:
+            loss = -tf.reduce_mean(self.critic(self.generator(noise)))
+        weights = self.generator.trainable_weights
+        self.generator_optimizer.apply(tape.gradient(loss, weights), weights)
+        if not self.in_turn:
+            self.optimizers["critic"].apply_gradients(critic_gradients)
+        self.tracker.update_state(critic_loss)
+        self.accuracy.update_state(labels, scores)
+        return {"critic_loss": self.tracker.result(), "right": self.accuracy.result(), "raw": loss}
+
+
+def gan(way, in_turn=True):
+    with way.scope():
+        model = Gan(in_turn)
+    return way.fit(model, slices(NUMBERS[:35], PIXELS[:35]).batch(BATCH), epochs=2)
+
+
+def synchronized(way):
+    with way.scope():
+        norm = layers.BatchNormalization(synchronized=True, momentum=0.5)
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(3, "tanh"), norm])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    return way.fit(model, slices(NUMBERS[:31], PIXELS[:31]).batch(15))
+
+
+def strings(way):
+    with way.scope():
+        text = keras.Input((), dtype="string")
+        words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")(text)
+        model = keras.Model(text, layers.Dense(1)(words))
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    # What the chief sends grows, and shrinks again.
+    data = slices(["a", "b", "c", "a b a b a b a b a", "b"], np.arange(5.0)).batch(2)
+    return way.fit(model, data)
+
+
+CASES = {
+    case.__name__: case
+    for case in (options, own_data, stock, arrays, py_dataset, preprocessing, whole_batch_losses)
+} | {"two_optimizers": functools.partial(gan, in_turn=False)}
+# A parameter server refuses these, or has no copy of a lookup table on its workers.
+AMONG_WORKERS = {"gan": gan, "synchronized": synchronized, "strings": strings}
+
+
+@functools.cache
+def expected(name):
+    return (CASES | AMONG_WORKERS)[name](Way())
 
 
 def assert_equal(actual, expected):
-    for a, e in zip(actual["weights"], expected["weights"], strict=True):
-        np.testing.assert_allclose(a, e, atol=1e-5)
-    assert actual["history"].keys() == expected["history"].keys()
-    for name, values in expected["history"].items():
-        np.testing.assert_allclose(actual["history"][name], values, 1e-5, 1e-5, err_msg=name)
+    tf.nest.assert_same_structure(actual, expected, check_types=False)
+    for (path, e), a in zip(keras.tree.flatten_with_path(expected), keras.tree.flatten(actual)):
+        np.testing.assert_allclose(a, e, 1e-5, 1e-5, err_msg=str(path), equal_nan=False)
 
 
-def random_layers(strategy):
+def random_layers(way):
     """Batch statistics, and how many workers' dropout masks kept each unit, after 3 rounds."""
-    with strategy.scope():
+    with way.scope():
         norm, scale = layers.BatchNormalization(momentum=0.5), layers.Dense(1, use_bias=False)
         x = keras.Input((64,))
         model = keras.Model(x, scale(layers.Dropout(0.5, noise_shape=(1, 64))(x) + 0 * norm(x)))
@@ -134,8 +322,8 @@ def random_layers(strategy):
         on_epoch_end=lambda *_: kernels.append(scale.kernel.numpy())
     )
     data = tf.data.Dataset.from_tensors((tf.ones((6, 64)), tf.zeros((6, 1))))
-    distribute.fit(model, data, epochs=3, callbacks=[record], verbose=0)
-    return {"mean": norm.moving_mean.numpy().tolist(), "kept": (-np.diff(kernels, axis=0)).tolist()}
+    way.fit(model, data, epochs=3, callbacks=[record])
+    return {"mean": norm.moving_mean.numpy(), "kept": -np.diff(kernels, axis=0)}
 
 
 def assert_random_layers(result):
@@ -145,9 +333,107 @@ def assert_random_layers(result):
     assert len(np.unique(abs(first))) > 2 and (first != second).any()
 
 
+def bfloat16(way):
+    """Each row and the bias get the gradient 1/4 and 1, which bfloat16 holds exactly."""
+    with way.scope():
+        table = layers.Embedding(6, 1, "zeros", dtype="bfloat16")
+        shift = layers.Dense(1, kernel_initializer="ones", dtype="bfloat16")
+        model = keras.Sequential([keras.Input((), dtype="int32"), table, shift])
+        model.compile(keras.optimizers.SGD(1.0), lambda y, predicted: predicted)
+    way.fit(model, slices(np.arange(4), np.zeros(4)).batch(4))
+    return [*table.embeddings.numpy().astype("f")[:, 0], float(shift.bias.numpy()[0])]
+
+
+def assert_bfloat16(result):
+    assert result == [-0.25] * 4 + [0, 0, -1]
+
+
+def refusal(case, way):
+    try:
+        case(way)
+    except ValueError as error:
+        return str(error)
+
+
+def loopback_bytes(call):
+    def sent():
+        lines = pathlib.Path("/proc/net/dev").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if "lo:" in line)
+
+    before = sent()
+    call()
+    return sent() - before
+
+
+def bytes_for_4_mb(way):
+    with way.scope():
+        model = dense(1, loss="mse")
+    data = tf.data.Dataset.from_tensors((tf.ones((200_000, 4)), tf.ones(200_000))).repeat(3)
+    return loopback_bytes(lambda: way.fit(model, data)) / 3
+
+
+def one_worker_stops(way):
+    with way.scope():
+        model = dense(3, loss="mse")
+
+    def stop(batch, logs):
+        model.stop_training = batch == 1 and not distribute.is_chief()
+
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=stop)]
+    epochs = way.fit(model, (NUMBERS, PIXELS), epochs=3, batch_size=4, callbacks=callbacks)[
+        "epochs"
+    ]
+    return epochs, int(model.optimizer.iterations.numpy())
+
+
+def no_rows_in_an_own_loop(way):
+    with way.scope():
+        table, optimizer = keras.Variable(np.ones((5, 2), "f")), GenericAdam()
+        optimizer.build([table])
+
+    def step():
+        rows = tf.IndexedSlices(tf.zeros((0, 2)), tf.zeros(0, tf.int32), tf.constant([5, 2]))
+        optimizer.apply([rows], [table])
+
+    tf.function(lambda: way.strategy.run(step))()
+    return int(optimizer.iterations.numpy()), table.numpy().tolist()
+
+
+def bytes_with_a_table(way):
+    with way.scope():
+        model = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(10**5, 64)])
+        model.compile(GenericAdam(), "mse")
+    data = tf.data.Dataset.from_tensors((tf.range(8), tf.ones((8, 64)))).repeat(3)
+    return loopback_bytes(lambda: distribute.fit(model, data, verbose=0))
+
+
+def bytes_with_a_kernel(way):
+    """As a multiple of one round's least: the kernel to each worker, and its gradient back."""
+    with way.scope():
+        model = dense(250_000, loss="mse")
+    data = tf.data.Dataset.from_tensors((tf.ones((3, 4)), tf.ones((3, 1)))).repeat(4)
+    return loopback_bytes(lambda: distribute.fit(model, data, verbose=0)) / (4 * 3 * 2 * 5e6)
+
+
+def partitioned(way):
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    partitioner = tf.distribute.experimental.partitioners.FixedShardsPartitioner(2)
+    stock(Way(tf.distribute.ParameterServerStrategy(resolver, partitioner)))
+
+
 if __name__ == "__main__":
-    strategy = distribute.get_strategy()
-    results = {name: distributed(strategy, **case) for name, case in CASES.items()}
-    results["random_layers"] = random_layers(strategy)
-    if distribute.is_chief():
-        pathlib.Path(sys.argv[1]).write_text(json.dumps(results))
+    way = Way(distribute.get_strategy())
+    with warnings.catch_warnings(record=True) as caught:
+        results = {name: case(way) for name, case in CASES.items()}
+    results["warnings"] = [str(warning.message) for warning in caught]
+    more = [random_layers, bfloat16]
+    if isinstance(way.strategy, tf.distribute.ParameterServerStrategy):
+        more += [bytes_with_a_table, bytes_with_a_kernel]
+        refused = [gan, synchronized, partitioned]
+    else:
+        more += [*AMONG_WORKERS.values(), bytes_for_4_mb, one_worker_stops, no_rows_in_an_own_loop]
+        refused = []
+    results |= {case.__name__: case(way) for case in more}
+    results |= {case.__name__: refusal(case, way) for case in refused}
+    name = "chief" if distribute.is_chief() else "other"
+    pathlib.Path(sys.argv[1], name).write_bytes(pickle.dumps(results))

@@ -1,7 +1,7 @@
 """Clusters of real processes: exactness, and faults."""
 
-import json
 import os
+import pickle
 import re
 import signal
 
@@ -13,15 +13,37 @@ from helpers import assert_close
 from scripts import Launch
 
 
-@pytest.mark.parametrize("shape", [["--workers=2"], ["--workers=3", "--ps=2"]], ids=" ".join)
-def test_workers_equal_one_process(shape, tmp_path):
-    launch = Launch(*shape, "--", cases.__file__, tmp_path / "results.json")
-    expected = {name: cases.one_process(**case) for name, case in cases.CASES.items()}
-    launch.finish()
-    results = json.loads((tmp_path / "results.json").read_text())
-    for name in cases.CASES:
-        cases.assert_equal(results[name], expected[name])
+def results_of(folder, names, *shape, **options):
+    launch = Launch(*shape, "--", cases.__file__, folder, **options)
+    expected = {name: cases.expected(name) for name in names}
+    output, results = launch.finish(), pickle.loads((folder / "chief").read_bytes())
+    cases.assert_equal({name: results[name] for name in names}, expected)
     cases.assert_random_layers(results["random_layers"])
+    cases.assert_bfloat16(results["bfloat16"])
+    return results, output
+
+
+def test_two_workers_equal_one_process(tmp_path):
+    names = [*cases.CASES, *cases.AMONG_WORKERS]
+    results, _ = results_of(tmp_path, names, "--workers=2")
+    other = pickle.loads((tmp_path / "other").read_bytes())
+    cases.assert_equal([other[name] for name in names], [results[name] for name in names])
+    assert results["bytes_for_4_mb"] < 2.2e6
+    assert results["one_worker_stops"] == other["one_worker_stops"] == ([0], 2)
+    assert results["no_rows_in_an_own_loop"] == (1, [[1, 1]] * 5)
+
+
+def test_parameter_server_equals_one_process(tmp_path):
+    talkative = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}
+    results, output = results_of(tmp_path, cases.CASES, "--workers=3", "--ps=2", env=talkative)
+    assert any("'dice' gives one number" in warning for warning in results["warnings"])
+    assert "`train_step` that uses a weight after an update" in results["gan"]
+    assert "`synchronized=True`" in results["synchronized"]
+    assert "`variable_partitioner`" in results["partitioned"]
+    # The update runs where each variable lies. The table alone has 25.6 MB.
+    assert set(re.findall(r"\[(\w+) \d\] .*Compiled cluster using XLA", output)) == {"ps"}
+    assert results["bytes_with_a_table"] < 5e6
+    assert results["bytes_with_a_kernel"] < 1.1
 
 
 def start(folder, *options):
@@ -78,25 +100,3 @@ from tf_generic_adam import distribute
 distribute.get_strategy(timeout=3)""")
     output = Launch("--workers=2", f"--ps={ps}", tmp_path / "absent.py").finish(1)
     assert "/job:worker/task:1 at" in output.partition("Waited 3 s")[2]
-
-
-def test_a_partitioner_is_refused_and_tables_are_updated_on_their_ps(tmp_path):
-    (tmp_path / "sparse.py").write_text("""import keras, tensorflow as tf
-from tf_generic_adam import GenericAdam, distribute
-strategy = distribute.get_strategy()
-with strategy.scope():
-    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(10**5, 64)])
-    model.compile(GenericAdam(), "mse")
-data = tf.data.Dataset.from_tensors((tf.range(8), tf.ones((8, 64)))).repeat(3)
-distribute.fit(model, data, verbose=0)
-(line,) = [line for line in open("/proc/net/dev") if "lo:" in line]
-print("sent", line.split()[1], "bytes")
-partitioner = tf.distribute.experimental.partitioners.MinSizePartitioner()
-strategy.extended._variable_partitioner = partitioner
-distribute.fit(model, data)""")
-    talkative = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}
-    output = Launch("--workers=2", "--ps=2", tmp_path / "sparse.py", env=talkative).finish(1)
-    assert re.findall(r"\[(\w+) \d\] .*Compiled cluster using XLA", output) == ["ps"]
-    assert "cannot honour a `variable_partitioner`" in output
-    # The table alone has 25.6 MB.
-    assert int(output.partition("] sent ")[2].split()[0]) < 5e6

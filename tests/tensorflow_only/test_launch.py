@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import pytest
 from scripts import Launch, is_running, run
@@ -44,14 +43,35 @@ def test_restarts_are_bounded(script):
     assert len(launch.pids("worker 0")) == 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None])
 def test_leaves_no_process_behind(script, number):
-    body = "print('child', subprocess.Popen(['sleep', '200']).pid); time.sleep(200)"
+    body = f"""child = subprocess.Popen(['sleep', '200'], start_new_session=True, stdout=-3, stderr=-3)
+print('child', child.pid)
+time.sleep({200 if number else 0})"""
     launch = Launch("--workers=1", script(body)).until("] child")
-    launch.process.send_signal(number)
-    child = int(launch.finish(128 + number).partition("] child")[2].split()[0])
-    time.sleep(0.2)
-    assert not is_running(child)
+    if number:
+        launch.process.send_signal(number)
+    # The output ends when the last of the launcher's processes does.
+    output = launch.finish(0 if not number else -9 if number == signal.SIGKILL else 128 + number)
+    assert not is_running(int(output.partition("] child")[2].split()[0]))
+
+
+def test_a_frozen_chief_ends_the_run(script):
+    body = "os.kill(os.getpid(), 19) if job == 'chief' else time.sleep(200)"
+    output = Launch("--ps=1", "--timeout=1", script(body)).finish(1)
+    assert "chief 0 has been frozen for 1 s" in output
+
+
+@pytest.mark.parametrize("gpus, expected", [("4,5,6,7,8", ["4,5", "6,7"]), ("4", ["", ""])])
+def test_workers_divide_the_gpus(script, gpus, expected):
+    body = """print(repr(os.environ['CUDA_VISIBLE_DEVICES']))
+open(f'{sys.argv[0]}.{job}{index}', 'w').close()
+while job != 'chief' or len(os.listdir(os.path.dirname(sys.argv[0]))) < 5:
+    time.sleep(0.05)"""
+    visible = os.environ | {"CUDA_VISIBLE_DEVICES": gpus}
+    output = Launch("--workers=2", "--ps=1", script(body), env=visible).finish()
+    for task, own in zip(["worker 0", "worker 1", "ps 0", "chief 0"], [*expected, "", ""]):
+        assert f"[{task}] {own!r}" in output
 
 
 def test_stops_where_it_cannot_confine(script):

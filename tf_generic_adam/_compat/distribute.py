@@ -1,84 +1,118 @@
 """Every private name of Keras and TensorFlow that `distribute` and `serving` rely on."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.global_state import set_global_attribute
-from keras.src.backend.common.masking import get_keras_mask as mask_of
-from keras.src.random.seed_generator import global_seed_generator
-from tensorflow.python.data.experimental.ops import distribute
-from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
-from tensorflow.python.eager import context
+from tensorflow.python.eager.context import context
 
-__all__ = ["global_seed_generator", "mask_of"]
+Kind = TypeVar("Kind")
 
 
-@contextlib.contextmanager
-def as_one_process() -> Iterator[None]:
-    """Hides the strategy, or Keras would divide some loss terms by the number of replicas."""
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
-    try:
-        yield
-    finally:
-        distribute_lib._pop_per_thread_mode()
-
-
-def keep_remote_functions() -> None:
-    """Python would wait for every task each time it frees a function, even as it exits."""
-    context.context().remove_function = lambda name: None
-
-
-def leave_results_in_place() -> None:
-    """Called last in a function. Its results would otherwise make a trip to the coordinator."""
-    tf.compat.v1.get_default_graph()._add_device_to_stack(
-        lambda op: op.inputs[0].device if op.type == "Identity" else op.device
-    )
-
-
-def use_in_this_thread(seed_generator: keras.random.SeedGenerator) -> None:
-    """Keras has a global generator for each thread, and each replica runs in a thread."""
-    set_global_attribute("global_seed_generator", seed_generator)
-
-
-def reconnect() -> None:
-    """Introduces the coordinator to tasks that were restarted."""
-    context.context().update_server_def(context.get_server_def())
-
-
-def leave_timeouts_to_us() -> None:
-    """Turns off both of a multi-worker strategy's own watches over its tasks.
+def unwatched(make: Callable[[], tf.distribute.Strategy]) -> tf.distribute.Strategy:
+    """Makes a multi-worker strategy without TensorFlow's two watches over its tasks.
 
     One waits for an absent task while holding Python's lock, and neither has a public timeout.
     """
-    context.context().configure_coordination_service(service_type="")
-    collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
+    context().configure_coordination_service(service_type="")
+    strategy = make()
+    strategy.extended._check_health_thread_should_stop.set()
+    return strategy
 
 
 def resolver_of(strategy: tf.distribute.Strategy) -> Any:
     """`ParameterServerStrategy` leaves its public `cluster_resolver` empty."""
-    return strategy.cluster_resolver or getattr(strategy, "_cluster_resolver", None)
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        return strategy._cluster_resolver
+    return strategy.cluster_resolver
 
 
-def has_partitioner(strategy: tf.distribute.Strategy) -> bool:
-    return getattr(strategy.extended, "_variable_partitioner", None) is not None
+@contextlib.contextmanager
+def without_strategy(
+    model: keras.Model, on_dataset: Callable[[tf.data.Dataset], tf.data.Dataset]
+) -> Iterator[None]:
+    """Has Keras' `fit`, `evaluate` or `predict` treat its data as one process would.
+
+    Keras first hands the dataset that it has made to the model's strategy. `on_dataset` gets it
+    instead, and from then on the model has no strategy.
+    """
+
+    def hand_over(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        model._distribute_strategy = None
+        return on_dataset(dataset)
+
+    strategy = model._distribute_strategy
+    model._distribute_strategy = types.SimpleNamespace(
+        experimental_distribute_dataset=hand_over, num_replicas_in_sync=1
+    )
+    try:
+        yield
+    finally:
+        model._distribute_strategy = strategy
 
 
-def build(model: keras.Model, element_spec: Any) -> None:
-    """Builds the model, its losses, its metrics and its optimizer."""
-    model._symbolic_build(data_batch=element_spec)
+@contextlib.contextmanager
+def compiled_losses_wrapped(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """For a while, each output of a built model has the loss `wrap(loss)`."""
+    entries = (model._compile_loss._flat_losses if model._compile_loss else None) or []
+    before = list(entries)
+    entries[:] = [type(e)(e.path, wrap(e.loss), e.loss_weights, e.name) for e in before]
+    try:
+        yield
+    finally:
+        entries[:] = before
+
+
+def output_loss_metrics(model: keras.Model) -> list[keras.Metric]:
+    return list(model._compile_loss.metrics) if model._compile_loss else []
+
+
+def storage_of(variable: keras.Variable) -> Any:
+    """TensorFlow's variable, even in a `StatelessScope`. None if it was made in one."""
+    return variable._value
+
+
+def move(variable: keras.Variable, home: tf.Variable) -> None:
+    variable._value = home
+
+
+@contextlib.contextmanager
+def own_losses_kept(model: keras.Model) -> Iterator[None]:
+    """Around a wait for other replicas, whose calls make each layer forget its `add_loss`."""
+    known = [(layer._loss_ids, set(layer._loss_ids)) for layer in layers_of(model)]
+    yield
+    for ids, before in known:
+        ids.clear()
+        ids.update(before)
+
+
+def held(value: Any, kind: type[Kind]) -> Iterator[Kind]:
+    """The objects of `kind` in nested lists, tuples and dicts."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from held(item, kind)
 
 
 def layers_of(model: keras.Model) -> list[keras.Layer]:
-    return list(model._flatten_layers())
+    """The model, and every layer that it holds at any depth."""
+    layers, seen = [model], {id(model)}
+    for layer in layers:
+        for inner in held(vars(layer), keras.Layer):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                layers.append(inner)
+    return layers
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:
     """All that a model reads, but for its metrics."""
     skipped = {id(variable) for variable in model.metrics_variables}
-    variables = [*model.variables, global_seed_generator().state]
+    variables = [*model.variables, global_seed()]
     return list({id(v): v for v in variables if id(v) not in skipped}.values())
 
 
@@ -86,41 +120,17 @@ def is_seed(variable: keras.Variable) -> bool:
     return bool(variable.name == "seed_generator_state")
 
 
-def forward(model: keras.Model, x: Any, training: bool) -> Any:
-    return model(x, training=training) if model._call_has_training_arg else model(x)
+def global_seed() -> keras.Variable:
+    """The variable that this thread's unseeded `keras.random` calls advance."""
+    advanced = []
 
+    class Watch(keras.StatelessScope):
+        def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+            advanced.append(update[0])
 
-def compute_loss(model: keras.Model, *args: Any, training: bool) -> tf.Tensor:
-    return model._compute_loss(*args, training=training)
-
-
-def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
-    """The metric of the whole loss, then those of each output's loss."""
-    return [model._loss_tracker, *(model._compile_loss.metrics if model._compile_loss else ())]
-
-
-@contextlib.contextmanager
-def loss_terms_through(model: keras.Model, call: Callable[..., tf.Tensor]) -> Iterator[None]:
-    """Has `call(loss, y_true, y_pred, sample_weight)` evaluate each compiled loss."""
-    compiled = model._compile_loss
-    if compiled is None:
-        yield
-        return
-    original = compiled._call_loss
-    compiled._call_loss = lambda loss, *args: call(loss, *args[:3])
-    try:
-        yield
-    finally:
-        compiled._call_loss = original
-
-
-def move(variable: keras.Variable, home: tf.Variable) -> None:
-    variable._value = home
-
-
-def on_device(dataset: tf.data.Dataset, device: str) -> tf.data.Dataset:
-    """The dataset, rebuilt from its graph on another task, which then does the reading."""
-    return distribute.replicate(dataset, [device])[device] if "/job:" in device else dataset
+    with Watch():
+        keras.random.uniform(())
+    return advanced[0]
 
 
 def traced_input_specs(model: keras.Model) -> Any:

@@ -1,34 +1,30 @@
-"""The epochs of distributed training, with Keras' callbacks."""
+"""Keras' own `fit`, `evaluate` and `predict`, with each batch's step shared among the replicas."""
 
-import functools
-import itertools
+import contextlib
 import os
-import warnings
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tf_generic_adam import _checks
+from tf_generic_adam._compat.distribute import without_strategy
 from tf_generic_adam.distribute import _refusals
-from tf_generic_adam.distribute._checkpoint import Checkpoint, restore_callbacks
-from tf_generic_adam.distribute._feeds import Feed
+from tf_generic_adam.distribute._checkpoint import Checkpoints
 from tf_generic_adam.distribute._parameter_server import ParameterServer
 from tf_generic_adam.distribute._replicas import Mirrored, MultiWorker
-from tf_generic_adam.distribute._rounds import Logs, Rounds
-from tf_generic_adam.distribute._share import Share
-from tf_generic_adam.distribute._strategy import cluster_of
+from tf_generic_adam.distribute._rounds import Rounds
+from tf_generic_adam.distribute._stand_ins import optimizers_of
+from tf_generic_adam.distribute._strategy import cluster_of, is_evaluator
+from tf_generic_adam.distribute._supervisor import FitSupervisor, Supervisor
+from tf_generic_adam.distribute._team import Team
 
-Data: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
-
-_CHIEF_ONLY = (
-    keras.callbacks.CSVLogger,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.ProgbarLogger,
-    keras.callbacks.RemoteMonitor,
-    keras.callbacks.TensorBoard,
-)
+OwnData: TypeAlias = Callable[[tf.distribute.InputContext], tf.data.Dataset]
+# `Any` stands for arrays, in any nest that `model.fit` takes.
+Data: TypeAlias = tf.data.Dataset | keras.utils.PyDataset | OwnData | Any
+Callbacks: TypeAlias = Sequence[keras.callbacks.Callback] | None
 
 
 def fit(
@@ -36,153 +32,171 @@ def fit(
     data: Data,
     epochs: int = 1,
     steps_per_epoch: int | None = None,
-    validation_data: Data | tuple[Any, ...] | None = None,
-    callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    validation_data: Data | None = None,
+    callbacks: Callbacks = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     verbose: int | str = "auto",
+    **arguments: Any,
 ) -> keras.callbacks.History:
-    """Trains like `model.fit`, so that s workers equal one process on the joined batch.
+    """Runs `model.fit` so that s workers equal one process on the joined batch.
 
     >>> from tf_generic_adam import GenericAdam, distribute
     >>> with distribute.get_strategy(cpu_replicas=2).scope():
     ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     ...     model.compile(optimizer=GenericAdam(), loss="mse")
-    >>> data = tf.data.Dataset.from_tensor_slices(([[1.0]] * 9, [[2.0]] * 9)).batch(4)
-    >>> distribute.fit(model, data, epochs=2, verbose=0).epoch
+    >>> x, y = tf.ones((9, 1)), tf.zeros((9, 1))
+    >>> distribute.fit(model, (x, y), epochs=2, batch_size=4, verbose=0).epoch
     [0, 1]
 
     Args:
         model: Created and compiled in a strategy's scope, with any Keras optimizer.
-        data: A dataset of global batches, which the chief reads and deals out. Or a function
-            of `tf.distribute.InputContext` that returns one worker's own batches.
+        data: Global batches, which the chief reads: a `tf.data.Dataset`, a `PyDataset`, or
+            arrays as `(x, y)` or `(x, y, sample_weight)`. Or a function of
+            `tf.distribute.InputContext` that returns one worker's own dataset.
         epochs: The epoch to stop before. A resumed run counts the earlier ones.
         steps_per_epoch: Rounds in an epoch. The default is one pass over the data.
-        validation_data: Like `data` and finite, or a tuple of arrays.
+        validation_data: Like `data`.
         callbacks: Keras callbacks. Those of Keras that write files run on the chief alone.
         checkpoint_dir: Gets a checkpoint after each epoch. A run resumes from the one there.
         verbose: As for `model.fit`.
+        **arguments: The other arguments of `model.fit`.
     """
     epochs = _checks.integer("epochs", epochs, 0)
-    if steps_per_epoch is not None:
-        _checks.integer("steps_per_epoch", steps_per_epoch, 1, ", or None")
+    _check_loop("steps_per_epoch", steps_per_epoch, verbose)
+    if is_evaluator():
+        _refusals.refuse("training on an evaluator", "Call `distribute.evaluate` on that task.")
+    given, team = _listed(callbacks), _team_of(model)
+    _refusals.check_training(model, optimizers_of(model), given)
+    x = _unpack(data, arguments)
+    if callable(x) or isinstance(x, tf.data.Dataset | types.GeneratorType):
+        arguments.setdefault("shuffle", False)
+    checkpoints = None
+    if checkpoint_dir is not None:
+        checkpoints = Checkpoints(checkpoint_dir, model, team.is_chief)
+
+    with checkpoints.opened() if checkpoints else contextlib.nullcontext():
+        class_weight = arguments.get("class_weight")
+        train = Rounds(
+            team, "train_step", x, steps_per_epoch, shuffle=False, class_weight=class_weight
+        )
+        test = Rounds(team, "test_step", validation_data, arguments.get("validation_steps"))
+        done = _epochs_done(team, checkpoints) if checkpoints else 0
+        if train.own or done >= epochs:
+            arguments["initial_epoch"] = max(done, arguments.get("initial_epoch", 0))
+        supervisor = FitSupervisor(team, train, test, given, verbose, checkpoints)
+        with _shared_out(model, train):
+            model.fit(
+                train.data,
+                epochs=epochs,
+                steps_per_epoch=steps_per_epoch,
+                validation_data=test.data,
+                callbacks=[supervisor],
+                verbose=0,
+                **arguments,
+            )
+    return supervisor.history
+
+
+def evaluate(
+    model: keras.Model,
+    data: Data,
+    *,
+    steps: int | None = None,
+    callbacks: Callbacks = None,
+    verbose: int | str = "auto",
+    **arguments: Any,
+) -> Any:
+    """Runs `model.evaluate` on all replicas. Every worker calls it, and gets the same result.
+
+    `data` is as for `fit`, and the other arguments are those of `model.evaluate`.
+    """
+    _check_loop("steps", steps, verbose)
+    team = _team_of(model)
+    rounds = Rounds(team, "test_step", _unpack(data, arguments), steps)
+    supervisor = Supervisor(team, rounds, _listed(callbacks), verbose)
+    with _shared_out(model, rounds):
+        return model.evaluate(
+            rounds.data, steps=steps, callbacks=[supervisor], verbose=0, **arguments
+        )
+
+
+def predict(
+    model: keras.Model,
+    data: Data,
+    *,
+    steps: int | None = None,
+    callbacks: Callbacks = None,
+    verbose: int | str = "auto",
+    **arguments: Any,
+) -> Any:
+    """Runs `model.predict` on all replicas. Every worker calls it, and gets all the outputs.
+
+    `data` is what `model.predict` takes, or a function as for `fit`. The outputs then come round
+    by round, and within a round in the order of the replicas.
+    """
+    _check_loop("steps", steps, verbose)
+    team = _team_of(model)
+    rounds = Rounds(team, "predict_step", data, steps)
+    supervisor = Supervisor(team, rounds, _listed(callbacks), verbose)
+    with _shared_out(model, rounds):
+        return model.predict(
+            rounds.data, steps=steps, callbacks=[supervisor], verbose=0, **arguments
+        )
+
+
+def _check_loop(steps_name: str, steps: int | None, verbose: int | str) -> None:
+    if steps is not None:
+        _checks.integer(steps_name, steps, 1, ", or None")
     if verbose not in ("auto", 0, 1, 2):
         _checks.refuse("verbose", verbose, "'auto', 0, 1 or 2")
-    given = list(keras.tree.flatten(callbacks or []))
-    _refusals.check(model, given, validation_data is not None)
-    if isinstance(validation_data, tuple | list):
-        validation_data = tf.data.Dataset.from_tensor_slices(tuple(validation_data)).batch(32)
-
-    rounds = _rounds_for(model)
-    train = _Phase(rounds, rounds.feed("data", data), steps_per_epoch, training=True)
-    test = None
-    if validation_data is not None:
-        test = _Phase(rounds, rounds.feed("validation_data", validation_data), None, training=False)
-    checkpoint = None if checkpoint_dir is None else Checkpoint(checkpoint_dir, model)
-    hooks = keras.callbacks.CallbackList(
-        [c for c in given if rounds.is_chief or not isinstance(c, _CHIEF_ONLY)],
-        add_history=True,
-        add_progbar=verbose != 0 and rounds.is_chief,
-        model=model,
-        verbose=verbose,
-        epochs=epochs,
-        steps=steps_per_epoch or (train.feed.length if train.feed.length > 0 else None),
-    )
-
-    record = _resume(checkpoint, rounds, train.feed) if checkpoint else None
-    model.stop_training = False
-    hooks.on_train_begin()
-    first, logs = 0, Logs()
-    if record:
-        restore_callbacks(record, hooks.callbacks)
-        model.history.history, model.history.epoch = record["history"], [*range(record["epochs"])]
-        first = epochs if record["stopped"] else record["epochs"]
-    for epoch in range(first, epochs):
-        model.reset_metrics()
-        hooks.on_epoch_begin(epoch)
-        logs = train.run(hooks.on_train_batch_begin, hooks.on_train_batch_end)
-        if test:
-            logs |= _validate(model, test, hooks)
-        hooks.on_epoch_end(epoch, logs)
-        model.stop_training = rounds.any(bool(model.stop_training))
-        if checkpoint and rounds.is_chief:
-            progress = {"epochs": epoch + 1, "stopped": model.stop_training}
-            progress |= {"history": model.history.history}
-            progress |= {"position": [train.feed.passes, train.feed.rounds]}
-            rounds.guarded(functools.partial(checkpoint.save, progress, hooks.callbacks))
-        if model.stop_training:
-            break
-    if epochs:
-        model.optimizer.finalize_variable_values(model.trainable_weights)
-    hooks.on_train_end(logs)
-    return model.history
 
 
-class _Phase:
-    """The rounds of training, or of validation, an epoch at a time."""
-
-    def __init__(self, rounds: Rounds, feed: Feed, steps: int | None, training: bool) -> None:
-        if steps is None and feed.length == tf.data.INFINITE_CARDINALITY:
-            remedy = "Pass `steps_per_epoch`" if training else "Use `.take(...)`"
-            raise ValueError(f"The {'' if training else 'validation '}data never ends. {remedy}.")
-        if training:
-            rounds.build(feed)
-        self._rounds, self.feed, self._steps = rounds, feed, steps
-        self._next = rounds.compile(Share(rounds.model, training, feed.element_spec), feed)
-
-    def run(self, begin: Callable[[int], None], end: Callable[[int, Logs], None]) -> Logs:
-        model, feed, latest = self._rounds.model, self.feed, None
-        goes_on = self._steps is not None and feed.passes > 0
-        if not goes_on:
-            self._rounds.with_workers(feed.start_pass)
-        group, limit = model.steps_per_execution, self._steps or feed.length
-        for step in range(limit) if limit > 0 else itertools.count():
-            if step % group == 0:
-                begin(step)
-            logs = self._next()
-            if logs is None and step == 0 and goes_on:
-                # The last epoch ended where the data did.
-                self._rounds.with_workers(feed.start_pass)
-                logs = self._next()
-            if logs is None:
-                if self._steps and not self._rounds.any(bool(model.stop_training)):
-                    warnings.warn("The data ran out before `steps_per_epoch`.", stacklevel=3)
-                break
-            feed.rounds, latest = feed.rounds + 1, logs
-            if (step + 1) % group == 0 or step + 1 == limit:
-                end(step, logs)
-        if latest is None and not model.stop_training:
-            raise ValueError("The data holds no batch. Is the batch larger than the data?")
-        return {name: _plain(value) for name, value in (latest or {}).items()}
+def _listed(callbacks: Callbacks) -> list[keras.callbacks.Callback]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return list(callbacks.callbacks)
+    return list(keras.tree.flatten(callbacks or []))
 
 
-def _plain(value: tf.Tensor) -> Any:
-    return float(value) if value.shape.rank == 0 else value.numpy()
+def _unpack(data: Data, arguments: dict[str, Any]) -> Any:
+    """Returns the inputs. A tuple's targets and weights go into `arguments`."""
+    if not isinstance(data, tuple) or "y" in arguments:
+        return data
+    if not 1 <= len(data) <= 3:
+        _checks.refuse("data", f"a tuple of {len(data)}", "`(x, y)` or `(x, y, sample_weight)`")
+    if len(data) == 3 and arguments.get("sample_weight") is not None:
+        _checks.refuse("sample_weight", "given twice", "in `data` or an argument, but not both")
+    arguments.update(zip(("y", "sample_weight"), data[1:], strict=False))
+    return data[0]
 
 
-def _rounds_for(model: keras.Model) -> Rounds:
+def _team_of(model: keras.Model) -> Team:
+    _refusals.check_model(model)
     strategy = model.distribute_strategy
     cluster = cluster_of(strategy)
-    if cluster is None:
-        return Mirrored(model, None)
-    return (ParameterServer if "ps" in cluster.jobs else MultiWorker)(model, cluster)
+    if cluster and "ps" in cluster.jobs:
+        return ParameterServer(model, cluster)
+    if strategy.num_replicas_in_sync == 1:
+        return Team(model, cluster)
+    return MultiWorker(model, cluster) if cluster else Mirrored(model, None)
 
 
-def _resume(checkpoint: Checkpoint, rounds: Rounds, feed: Feed) -> dict[str, Any] | None:
-    record = checkpoint.load()
-    epochs = record["epochs"] if record else 0
-    if rounds.any(epochs != int(rounds.broadcast(tf.constant(epochs), tf.TensorSpec((), "int32")))):
+def _epochs_done(team: Team, checkpoints: Checkpoints) -> int:
+    done = checkpoints.progress.epochs if checkpoints.progress else 0
+    if len(set(team.everyones(done))) > 1:
         raise ValueError(
-            f"The workers see different checkpoints at {checkpoint.path}. `checkpoint_dir` must "
-            "be one folder that all of them share."
+            f"The workers see different checkpoints in {checkpoints.folder}. `checkpoint_dir` "
+            "must be one folder that all of them share."
         )
-    if record:
-        rounds.with_workers(lambda: feed.seek(*record["position"]))
-    return record
+    return done
 
 
-def _validate(model: keras.Model, test: _Phase, hooks: keras.callbacks.CallbackList) -> Logs:
-    hooks.on_test_begin()
-    model.reset_metrics()
-    logs = test.run(hooks.on_test_batch_begin, hooks.on_test_batch_end)
-    hooks.on_test_end(logs)
-    return {f"val_{name}": value for name, value in logs.items()}
+@contextlib.contextmanager
+def _shared_out(model: keras.Model, rounds: Rounds) -> Iterator[None]:
+    """The model has functions of its own only before and after."""
+    functions = model.train_function, model.test_function, model.predict_function
+    model.train_function = model.test_function = model.predict_function = None
+    try:
+        with without_strategy(model, rounds.on_dataset):
+            yield
+    finally:
+        model.train_function, model.test_function, model.predict_function = functions

@@ -6,73 +6,69 @@ part, then commits the sums where they lie. So no update is lost or applied twic
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tf_generic_adam._compat import distribute as _private
-from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import Feed, Pipeline
-from tf_generic_adam.distribute._rounds import Logs, Result, Round, Rounds
-from tf_generic_adam.distribute._share import Results, Share
+from tf_generic_adam.distribute._changes import Changes, Counts, Targets, commit, copy_of
+from tf_generic_adam.distribute._cluster import Cluster, Result
+from tf_generic_adam.distribute._feeds import Feed, Pipeline, Share
+from tf_generic_adam.distribute._peers import Peers
+from tf_generic_adam.distribute._refusals import refuse
+from tf_generic_adam.distribute._step import Step, Traced
+from tf_generic_adam.distribute._team import Outcome, Round, Team
 
 # How often one round is tried again although every task answers.
 _RETRIES = 4
+_CHIEF = "/job:chief/replica:0/task:0/device:CPU:0"
 
 
-class ParameterServer(Rounds):
+class ParameterServer(Team):
     cluster: Cluster
-
-    def __init__(self, model: keras.Model, cluster: Cluster) -> None:
-        super().__init__(model, cluster)
-        _private.keep_remote_functions()
 
     def pipelines(self) -> list[Pipeline]:
         count = len(self.cluster.jobs["worker"])
+        contexts = [tf.distribute.InputContext(count, i, count) for i in range(count)]
         return [
-            Pipeline(tf.distribute.InputContext(count, i, count), f"{_worker(i)}/device:CPU:0", [i])
-            for i in range(count)
+            Pipeline(context, f"{_worker(i)}/device:CPU:0", range(i, i + 1))
+            for i, context in enumerate(contexts)
         ]
 
-    def compile(self, share: Share, feed: Feed) -> Round:
-        homes = [variable.value.device for variable in share.variables]
+    def compile(self, step: Step, feed: Feed) -> Round:
+        traces: list[Traced] = []
+        scopes, predicts = contextlib.ExitStack(), step.name == "predict_step"
 
-        def gather(arguments: Any) -> tuple[tf.Tensor, Results]:
-            values = [tf.convert_to_tensor(variable.value) for variable in share.variables]
-            batches, counts, shares = feed.deal(arguments), [], []
-            for i, batch in enumerate(batches):
-                with _on_worker(i, values, homes):
-                    counts.append(share.counts(values, batch))
-            totals, scale = tf.add_n(counts), self.loss_scale()
-            for i, batch in enumerate(batches):
-                with _on_worker(i, values, homes):
-                    shares.append(share.compute(values, batch, totals, tf.constant(i), scale))
-            gradients, states, metrics = zip(*shares, strict=True)
-            here = ["/job:chief/replica:0/task:0/device:CPU:0"] * len(metrics[0])
-            results = Results(_sum(gradients, homes), _sum(states, homes), _sum(metrics, here))
-            with tf.device(here[0]):
-                goes_on = totals[0] > 0
-            _private.leave_results_in_place()
-            return goes_on, results
+        def gather(fetched: Any) -> tuple[Changes, Any]:
+            traces[:] = _trace_workers(step, feed.shares(fetched))
+            sums = _sum([traced.changes for traced in traces], traces[0].targets)
+            with tf.device(_CHIEF):
+                outputs = tf.nest.map_structure(tf.identity, traces[0].outputs if predicts else ())
+            # TensorFlow now adds an `Identity` for each result. Unplaced, that would fetch it.
+            scopes.enter_context(tf.compat.v1.get_default_graph().device(_beside_input))
+            return sums, outputs
 
-        gathered = tf.function(gather, autograph=False).get_concrete_function(feed.signature())
-        commit = tf.function(lambda results: self.commit(share, results), autograph=False)
-        specs = tf.nest.map_structure(tf.type_spec_from_value, gathered.structured_outputs[1])
-        committed = commit.get_concrete_function(specs)
+        def finish(sums: Changes) -> dict[str, tf.Tensor]:
+            commit(traces[0].targets, sums)
+            return step.logs(traces[0], sums)
 
-        def next_round() -> Logs | None:
-            if share.training and self.model.stop_training:
-                return None
-            if not feed.advance():
-                return None
-            goes_on, results = self.with_workers(lambda: gathered(feed.arguments))
-            return self.guarded(lambda: committed(results)) if goes_on else None
+        gathered = tf.function(gather, autograph=False).get_concrete_function(feed.signature)
+        specs = tf.nest.map_structure(_spec_of, gathered.structured_outputs[0])
+        finished = tf.function(finish, autograph=False).get_concrete_function(specs)
+
+        def next_round(fetched: Any, stop: bool) -> Outcome:
+            # A worker that has come back has new iterators.
+            latest = (lambda: feed.fetch(iter(()))) if feed in self.own_feeds else lambda: fetched
+            sums, outputs = self.repeatable(lambda: gathered(latest()))
+            counts = Counts(*sums.counts.numpy())
+            logs = self.guarded(lambda: finished(sums)) if counts.take_effect() else None
+            return Outcome(counts, outputs if predicts else logs)
 
         return next_round
 
-    def with_workers(self, call: Callable[[], Result]) -> Result:
+    def repeatable(self, call: Callable[[], Result]) -> Result:
         """Runs `call`, again after each time that a worker has failed and come back."""
         try:
             return self.guarded(call)
@@ -81,43 +77,94 @@ class ParameterServer(Rounds):
         for _ in range(_RETRIES):
             self.cluster.wait_for("worker")
             try:
-                self.guarded(_private.reconnect)
-                for feed in self.feeds:
-                    self.guarded(feed.reopen)
+                self.guarded(self._reconnect)
+                for feed in self.own_feeds:
+                    self.guarded(functools.partial(feed.seek, feed.position))
                 return self.guarded(call)
             except tf.errors.OpError as error:
                 last = error
         raise last
+
+    def _reconnect(self) -> None:
+        """Introduces the coordinator to tasks that were restarted."""
+        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(self.cluster.jobs), "chief")
+
+
+class _Workers(Peers):
+    """Workers are traced one after another. A first trace of each records what the others need."""
+
+    def __init__(self, index: int, count: int, recorded: list[list[tf.Tensor]] | None) -> None:
+        self.index, self.count, self._recorded = index, count, recorded
+        self.sent: list[tf.Tensor] = []
+
+    def gather(self, value: tf.Tensor) -> list[tf.Tensor]:
+        self.sent.append(value)
+        if self._recorded is None:
+            return [value] * self.count
+        return [each[len(self.sent) - 1] for each in self._recorded]
+
+    def note_all_reduce(self) -> None:
+        refuse(
+            "`synchronized=True`, or any layer that calls on other replicas, on a parameter server",
+            "Use plain batch normalization, or run on workers alone.",
+        )
+
+    def note_joined_loss(self, name: str) -> None:
+        if self._recorded is not None and self.index == 0:
+            warnings.warn(
+                f"The loss '{name}' gives one number for a whole batch. So on a parameter server "
+                "each worker runs the model twice a round, and gets the outputs of all others. "
+                "A loss that gives a number for each example is faster.",
+                stacklevel=2,
+            )
+
+
+def _trace_workers(step: Step, shares: list[Share]) -> list[Traced]:
+    def trace(recorded: list[list[tf.Tensor]] | None) -> tuple[list[Traced], list[list[tf.Tensor]]]:
+        traces, peers = [], [_Workers(i, len(shares), recorded) for i in range(len(shares))]
+        for share, worker in zip(shares, peers, strict=True):
+            with tf.compat.v1.get_default_graph().device(functools.partial(_place, worker.index)):
+                traces.append(step.trace(share, worker, tf.constant(False)))
+        return traces, [worker.sent for worker in peers]
+
+    with step.tracing():
+        traces, sent = trace(None)
+        return trace(sent)[0] if sent[0] else traces
 
 
 def _worker(index: int) -> str:
     return f"/job:worker/replica:0/task:{index}"
 
 
-@contextlib.contextmanager
-def _on_worker(index: int, values: list[tf.Tensor], homes: list[str]) -> Iterator[None]:
-    """Places operations on a worker, but looks rows up where their table lies."""
-    tables = {value.ref(): home for value, home in zip(values, homes, strict=True)}
-
-    def place(op: tf.Operation) -> str:
-        if op.type in ("GatherV2", "Shape") and op.inputs[0].ref() in tables:
-            return tables[op.inputs[0].ref()]
-        return op.device or _worker(index)
-
-    with tf.compat.v1.get_default_graph().device(place):
-        yield
+def _place(worker: int, op: tf.Operation) -> str:
+    """Puts operations on a worker, but looks rows up where their table lies."""
+    if op.type in ("GatherV2", "Shape") and op.inputs[0].op.type == "ReadVariableOp":
+        return _beside_input(op)
+    return op.device or _worker(worker)
 
 
-def _sum(shares: tuple[dict[int, Any], ...], homes: list[str]) -> dict[int, Any]:
-    """Sums the workers' results, each where it will be used. Rows stay rows."""
-    sums = {}
-    for i in shares[0]:
-        parts = [share[i] for share in shares]
-        with tf.device(homes[i]):
+def _beside_input(op: tf.Operation) -> str:
+    return op.inputs[0].device if op.inputs else op.device
+
+
+def _spec_of(value: Any) -> Any:
+    return None if value is None else tf.type_spec_from_value(value)
+
+
+def _sum(shares: list[Changes], targets: Targets) -> Changes:
+    """Sums the workers' changes, each where it will be used. Rows stay rows."""
+
+    def add(home: str, *parts: Any) -> Any:
+        with tf.device(home):
             if isinstance(parts[0], tf.IndexedSlices):
                 values = tf.concat([part.values for part in parts], 0)
                 indices = tf.concat([part.indices for part in parts], 0)
-                sums[i] = tf.IndexedSlices(values, indices, tf.identity(parts[0].dense_shape))
-            else:
-                sums[i] = tf.identity(tf.add_n(parts))  # Of one part, `add_n` makes no operation.
-    return sums
+                return tf.IndexedSlices(values, indices, tf.identity(parts[0].dense_shape))
+            # Of one part, `add_n` makes no operation.
+            return None if parts[0] is None else tf.identity(tf.add_n(parts))
+
+    homes = tf.nest.map_structure(lambda _: _CHIEF, shares[0])._replace(
+        gradients=[[copy_of(v).device for v in update.variables] for update in targets.updates],
+        states=[copy_of(variable).device for variable in targets.states],
+    )
+    return tf.nest.map_structure(add, homes, *shares)

@@ -1,45 +1,46 @@
-"""What `fit` cannot honour."""
+"""What cannot be shared out among replicas."""
 
 from typing import NoReturn
 
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam._variables import is_overwritten
-from tf_generic_adam.distribute._share import is_synchronized
 
 
-def _refuse(what: str, remedy: str) -> NoReturn:
-    raise ValueError(f"`distribute.fit` cannot honour {what}. {remedy}")
+def refuse(what: str, remedy: str) -> NoReturn:
+    raise ValueError(f"`distribute` cannot honour {what}. {remedy}")
 
 
-def check(model: keras.Model, callbacks: list[keras.callbacks.Callback], validates: bool) -> None:
+def check_model(model: keras.Model) -> None:
     strategy = model.distribute_strategy
-    on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-    if not getattr(model, "compiled", False) or model.optimizer is None:
-        _refuse(
-            "a model without an optimizer", "Call `model.compile(...)` in the strategy's scope."
-        )
     if tf.distribute.has_strategy():
-        _refuse("a call inside `strategy.scope()`", "Call it after the `with` block.")
-    for step in ("train_step", "test_step") if validates else ("train_step",):
-        if getattr(getattr(model, step), "__func__", None) is not getattr(keras.Model, step):
-            _refuse(f"a custom `{step}`", "Override `compute_loss` instead, or use `model.fit`.")
+        refuse("a call inside `strategy.scope()`", "Call it after the `with` block.")
     if model.run_eagerly:
-        _refuse("`run_eagerly=True`", "Debug with `model.fit` in one process.")
-    if _private.has_partitioner(strategy):
-        _refuse("a `variable_partitioner`", "Keras 3 finds no gradient for a sharded variable.")
+        refuse("`run_eagerly=True`", "Debug with `model.fit` in one process.")
+    for variable in model.weights:
+        if hasattr(variable.value, "variables"):
+            refuse("a `variable_partitioner`", "Keras 3 finds no gradient for a sharded variable.")
+        check_scope(strategy, variable)
+
+
+def check_scope(strategy: tf.distribute.Strategy, variable: keras.Variable) -> None:
+    if not strategy.extended.variable_created_in_scope(variable.value):
+        refuse(
+            f"'{variable.path}', which was made outside the model's strategy",
+            "Create the model and the optimizer inside the same `strategy.scope()`.",
+        )
+
+
+def check_training(
+    model: keras.Model, optimizers: list[keras.Optimizer], callbacks: list[keras.callbacks.Callback]
+) -> None:
+    if not model.compiled or not optimizers:
+        refuse("a model without an optimizer", "Call `model.compile(...)` in the strategy's scope.")
+    for optimizer in optimizers:
+        for variable in optimizer.variables[:1]:
+            check_scope(model.distribute_strategy, variable)
     if any(map(is_overwritten, model.variables)):
-        _refuse("`overwrite_with_gradient` (float8)", "Use `model.fit`.")
+        refuse("`overwrite_with_gradient` (float8)", "Use `model.fit`.")
     if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks):
-        _refuse("`BackupAndRestore`", "Pass `checkpoint_dir` instead.")
-    if is_synchronized(model) and (on_servers or model.jit_compile):
-        where = "on a parameter server" if on_servers else "with `jit_compile=True`"
-        _refuse(f"`synchronized=True` {where}", "Use plain batch normalization.")
-    for variable in (*model.weights, *model.optimizer.variables[:1]):
-        if not strategy.extended.variable_created_in_scope(variable.value):
-            _refuse(
-                f"'{variable.path}', which was made outside the model's strategy",
-                "Create the model and the optimizer inside the same `strategy.scope()`.",
-            )
+        refuse("`BackupAndRestore`", "Pass `checkpoint_dir` instead.")

@@ -1,133 +1,169 @@
 """Rounds under `MirroredStrategy` and `MultiWorkerMirroredStrategy`: sums by all-reduce."""
 
-import collections
-import io
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_replicas
+from tf_generic_adam._compat.distribute import held, own_losses_kept
+from tf_generic_adam.distribute import _changes
+from tf_generic_adam.distribute._changes import Changes, Counts, Targets, Update
 from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import Dealt, Feed, Pipeline
-from tf_generic_adam.distribute._rounds import Logs, Round, Rounds
-from tf_generic_adam.distribute._share import Results, Share
+from tf_generic_adam.distribute._feeds import Feed, Pipeline
+from tf_generic_adam.distribute._parcels import Parcels
+from tf_generic_adam.distribute._peers import NO_STRATEGY, Peers
+from tf_generic_adam.distribute._step import Step, Traced
+from tf_generic_adam.distribute._team import Outcome, Round, Team
 
 
-class Mirrored(Rounds):
+class Mirrored(Team):
     def pipelines(self) -> list[Pipeline]:
-        # The strategy tells which pipeline is ours only to a function that makes a dataset.
-        contexts = []
+        count, local = self.strategy.num_replicas_in_sync, _local_replicas(self.strategy)
+        process = self.cluster.rank if self.cluster else 0
+        context = tf.distribute.InputContext(count // local, process, count)
+        return [Pipeline(context, None, range(process * local, (process + 1) * local))]
 
-        def note(context: tf.distribute.InputContext) -> tf.data.Dataset:
-            contexts.append(context)
-            return tf.data.Dataset.from_tensors([0])
+    def compile(self, step: Step, feed: Feed) -> Round:
+        first = self.pipelines()[0].replicas.start
 
-        self.strategy.distribute_datasets_from_function(note)
-        (context,) = contexts
-        local = context.num_replicas_in_sync // context.num_input_pipelines
-        first = context.input_pipeline_id * local
-        return [Pipeline(context, "/cpu:0", list(range(first, first + local)))]
+        def one_round(fetched: Any, stop: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            shares = feed.shares(fetched)
+            traces: dict[int, Traced] = {}
 
-    def compile(self, share: Share, feed: Feed) -> Round:
-        strategy, workers = self.strategy, self.pipelines()[0].workers
+            def replica(copy: int) -> None:
+                traced = step.trace(shares[copy], _Replicas(self.model, first + copy, copy), stop)
+                traces[copy] = traced._replace(changes=sum_over_replicas(traced.changes))
 
-        def replica(batch: Dealt, worker: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, Results]:
-            values = [tf.convert_to_tensor(variable.value) for variable in share.variables]
-            counts = _all_reduce(tf.concat([share.counts(values, batch), stop], 0))
-            results = share.compute(values, batch, counts[:-1], worker, self.loss_scale())
-            return (counts[0] > 0) & (counts[-1] == 0), _all_reduce(results)
-
-        def one_round(arguments: Any, stop: tf.Tensor) -> tuple[tf.Tensor, Logs]:
-            shares = iter(zip(feed.deal(arguments), map(tf.constant, workers), strict=True))
-            dealt = strategy.experimental_distribute_values_from_function(lambda _: next(shares))
-            goes_on, results = strategy.experimental_local_results(
-                strategy.run(replica, (*dealt, stop))
-            )[0]
-            logs: Logs = {}
-
-            def commit() -> Logs:
-                logs.update(self.commit(share, results))
-                return logs
-
-            # The false branch is traced second, when the logs' shapes are known.
-            return goes_on, tf.cond(
-                goes_on, commit, lambda: {n: tf.zeros(x.shape, x.dtype) for n, x in logs.items()}
-            )
+            with step.tracing():
+                _on_each_copy(self.strategy, replica)
+            traced, sums = traces[0], [traces[copy].changes for copy in range(len(shares))]
+            _commit(self.strategy, traced.targets, sums)
+            result = step.logs(traced, sums[0]) if traced.outputs is None else traced.outputs
+            return sums[0].counts, result
 
         function = tf.function(one_round, autograph=False).get_concrete_function(
-            feed.signature(), tf.TensorSpec([1], tf.float64)
+            feed.signature, tf.TensorSpec((), tf.bool)
         )
-        flags = [tf.constant([flag], tf.float64) for flag in (0, 1)]
+        flags = [tf.constant(False), tf.constant(True)]
 
-        def next_round() -> Logs | None:
-            # Workers wait for each other, so one that wants to stop comes to say so.
-            stop = bool(share.training and self.model.stop_training)
-            if (stop and not self.cluster) or not feed.advance():
-                return None
-            goes_on, logs = self.guarded(lambda: function(feed.arguments, flags[stop]))
-            return logs if goes_on else None
+        def next_round(fetched: Any, stop: bool) -> Outcome:
+            counts, result = self.guarded(lambda: function(fetched, flags[stop]))
+            return Outcome(Counts(*counts.numpy()), result)
 
         return next_round
 
 
 class MultiWorker(Mirrored):
-    def __init__(self, model: keras.Model, cluster: Cluster) -> None:
-        super().__init__(model, cluster)
-        words = tf.TensorSpec([None], tf.int64)
-        self._gather = tf.function(self._join, autograph=False).get_concrete_function(words)
+    cluster: Cluster
+    has_other_scripts = True
 
-    def _join(self, words: tf.Tensor) -> tf.Tensor:
-        """The words of all processes, end to end."""
-        parts = itertools.chain([words], itertools.repeat(words[:0]))
-        dealt = self.strategy.experimental_distribute_values_from_function(lambda _: next(parts))
-        return self.strategy.gather(dealt, axis=0)
+    def global_feed(self, spec: Any, skips_quickly: Callable[[], bool]) -> Feed:
+        return Parcels(spec, self.pipelines()[0], self.cluster, skips_quickly)
 
-    def any(self, flag: bool) -> bool:
-        return bool(self.guarded(lambda: self._gather(tf.constant([flag], tf.int64))).numpy().any())
+    def everyones(self, number: int) -> list[int]:
+        function = self._everyones
+        return [int(n) for n in self.guarded(lambda: function(tf.constant(number, tf.int64)))]
 
-    def broadcast(self, value: Any, spec: Any) -> Any:
-        # Collectives carry neither strings nor shapes, so the tensors travel as bytes.
-        parts = [] if value is None or not self.is_chief else _components(value)
-        blobs = [tf.io.serialize_tensor(part).numpy() for part in parts]
-        data = np.array([len(blob) for blob in blobs], "int64").tobytes() + b"".join(blobs)
-        words = tf.constant(np.frombuffer(data + bytes(-len(data) % 8), "int64"))
-        words = self.guarded(lambda: self._gather(words)).numpy()
-        if self.is_chief or not words.size:
-            return value if words.size else None
-        specs = _components(spec)
-        stream = io.BytesIO(words[len(specs) :].tobytes())
-        parts = [
-            tf.io.parse_tensor(stream.read(n), s.dtype) for s, n in zip(specs, words, strict=False)
-        ]
-        return tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
+    @functools.cached_property
+    def _everyones(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        def gather(number: tf.Tensor) -> tf.Tensor:
+            numbers = self.strategy.run(lambda: _stacked(number))
+            return self.strategy.experimental_local_results(numbers)[0]
+
+        spec = tf.TensorSpec((), tf.int64)
+        return tf.function(gather, autograph=False).get_concrete_function(spec)
 
 
-def _components(structure: Any) -> list[Any]:
-    return list(tf.nest.flatten(structure, expand_composites=True))
+class _Replicas(Peers):
+    commits_early = True
+
+    def __init__(self, model: keras.Model, index: int, copy: int) -> None:
+        self._model, self._context = model, tf.distribute.get_replica_context()
+        self.index, self.copy, self.count = index, copy, self._context.num_replicas_in_sync
+
+    def gather(self, value: tf.Tensor) -> list[tf.Tensor]:
+        with self._context, own_losses_kept(self._model):
+            shapes = _stacked(tf.shape(value))
+            flat = join_over_replicas(tf.reshape(value, [-1]))
+        parts = tf.split(flat, tf.reduce_prod(shapes, 1), num=self.count)
+        return [tf.reshape(part, shapes[i]) for i, part in enumerate(parts)]
+
+    def total(self, value: tf.Tensor) -> tf.Tensor:
+        with self._context, own_losses_kept(self._model):
+            return sum_over_replicas(value)
+
+    def commit(self, targets: Targets, changes: Changes) -> None:
+        def merge(strategy: tf.distribute.Strategy, sums: Any) -> None:
+            _commit(strategy, targets, list(strategy.experimental_local_results(sums)))
+
+        with self._context, own_losses_kept(self._model):
+            self._context.merge_call(merge, args=(sum_over_replicas(changes),))
 
 
-def _all_reduce(values: Any) -> Any:
-    """Sums over all replicas. One collective takes one dtype."""
-    context, flat = tf.distribute.get_replica_context(), tf.nest.flatten(values)
-    groups: dict[str, dict[int, Any]] = collections.defaultdict(dict)
-    for i, value in enumerate(flat):
-        if isinstance(value, tf.IndexedSlices):
-            flat[i] = _gather_rows(value, context)
+class _Summed(tf.distribute.ReplicaContext):
+    """A replica's context in which an optimizer finds nothing left to sum."""
+
+    def __init__(self, copy: int) -> None:
+        self._context = tf.distribute.get_replica_context()
+        super().__init__(self._context.strategy, copy)
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return 1
+
+    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return value
+
+    def merge_call(self, merge_fn: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._context:
+            return self._context.merge_call(merge_fn, args, kwargs)
+
+
+def _commit(strategy: tf.distribute.Strategy, targets: Targets, sums: list[Changes]) -> None:
+    """`sums` has a copy for each local replica. A round that takes no effect changes nothing."""
+
+    def apply(i: int, update: Update) -> None:
+        def replica(copy: int) -> None:
+            with _Summed(copy):
+                _changes.apply(update, sums[copy].gradients[i], sums[copy].counts[0], copy)
+
+        if len(sums) > 1 and not _branches(update.optimizer):
+            _on_each_copy(strategy, replica)
         else:
-            groups[value.dtype.name][i] = value
-    for group in groups.values():
-        for i, total in context.all_reduce("SUM", group).items():
-            flat[i] = total
-    return tf.nest.pack_sequence_as(values, flat)
+            _changes.apply(update, sums[0].gradients[i], sums[0].counts[0])
+
+    with NO_STRATEGY:
+        # TensorFlow orders a read before a branch that writes, but loses that as it optimizes.
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        readers = [op for op in operations if any(x.dtype == tf.resource for x in op.inputs)]
+        with tf.control_dependencies(readers):
+            takes_effect = Counts(*tf.unstack(sums[0].counts)).take_effect()
+        tf.cond(takes_effect, lambda: _changes.commit(targets, sums[0], apply), lambda: None)
 
 
-def _gather_rows(rows: tf.IndexedSlices, context: tf.distribute.ReplicaContext) -> tf.IndexedSlices:
-    # Each replica adds a row that is dropped again: a collective can crash on empty tensors.
-    spare = tf.zeros([1, *rows.values.shape[1:]], rows.values.dtype)
-    indices = context.all_gather(tf.pad(rows.indices, [[0, 1]], constant_values=-1), axis=0)
-    values = context.all_gather(tf.concat([rows.values, spare], 0), axis=0)
-    real = tf.where(tf.reshape(indices, [-1]) >= 0)[:, 0]
-    values = tf.ensure_shape(tf.gather(values, real), [None, *spare.shape[1:]])
-    return tf.IndexedSlices(values, tf.gather(indices, real), rows.dense_shape)
+def _branches(optimizer: keras.Optimizer) -> bool:
+    """With these options Keras' optimizers fail in a replica, so one gradient serves all."""
+    if optimizer.gradient_accumulation_steps or optimizer.ema_overwrite_frequency:
+        return True
+    return any(map(_branches, held(vars(optimizer), keras.Optimizer)))
+
+
+def _stacked(value: tf.Tensor) -> tf.Tensor:
+    """Every replica's `value`, of one shape, in a single collective."""
+    context = tf.distribute.get_replica_context()
+    own = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync)
+    return sum_over_replicas(tf.cast(own, value.dtype)[(..., *[None] * value.shape.rank)] * value)
+
+
+def _local_replicas(strategy: tf.distribute.Strategy) -> int:
+    return len(strategy.extended.worker_devices)
+
+
+def _on_each_copy(strategy: tf.distribute.Strategy, call: Callable[[int], None]) -> None:
+    numbers = itertools.count()
+    copies = strategy.experimental_distribute_values_from_function(lambda _: next(numbers))
+    strategy.run(tf.autograph.experimental.do_not_convert(call), (copies,))

@@ -1,106 +1,166 @@
-"""A synchronous round: gather every worker's share at the same weights, then commit their sum."""
+"""The function that Keras' loop calls for each batch, in place of the model's own."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam._compat import distribute as _private
-from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import Feed, GlobalBatches, OwnBatches, Pipeline
-from tf_generic_adam.distribute._share import Results, Share
+from tf_generic_adam._compat.distribute import without_strategy
+from tf_generic_adam.distribute._feeds import Feed, OwnBatches, Position, restarts_plainly
+from tf_generic_adam.distribute._step import Step, StepName
+from tf_generic_adam.distribute._team import Round, Team
 
-Logs = dict[str, Any]
-Result = TypeVar("Result")
-# Runs the next round and returns its logs, or None when the pass is over.
-Round = Callable[[], Logs | None]
+# The length of a loop that only the workers' own data ends.
+_TICKS = 2**62
+
+
+class _Made(Exception):
+    """Carries a dataset out of Keras' `fit`."""
 
 
 class Rounds:
-    """What the strategies have in common."""
+    """The rounds of training, of evaluation or of prediction."""
 
-    def __init__(self, model: keras.Model, cluster: Cluster | None) -> None:
-        self.model, self.cluster, self.strategy = model, cluster, model.distribute_strategy
-        self.is_chief = cluster is None or cluster.is_chief
-        self.feeds: list[Feed] = []
+    def __init__(
+        self, team: Team, name: StepName, data: Any, steps: int | None, **options: Any
+    ) -> None:
+        """`options` are those of Keras' loop that change the data."""
+        self._team, self._model, self._name, self._steps = team, team.model, name, steps
+        self._what = "data" if name != "test_step" else "validation data"
+        # What Keras' loop is given, and the feed if the workers read their own data.
+        self.data, self.own = data, None
+        if callable(data):
+            self.data, self.own = self._read_own(data, options)
+        elif isinstance(data, tf.data.Dataset):
+            self._check_end(data)
+        self._feed: Feed | None = None
+        self._round: Round | None = None
+        self._result: Any = None
+        # Whether the epoch is one that an earlier run has trained.
+        self.skips = False
+        # Whether this process wants to stop training, and whether all have heard that one does.
+        self.wants_stop = self.stopped = False
 
-    def pipelines(self) -> list[Pipeline]:
-        raise NotImplementedError
+    def _read_own(
+        self, make: Callable[..., Any], options: dict[str, Any]
+    ) -> tuple[tf.data.Dataset, OwnBatches]:
+        pipelines = self._team.pipelines()
+        datasets = [make(pipeline.context) for pipeline in pipelines]
+        for dataset in datasets:
+            if not isinstance(dataset, tf.data.Dataset):
+                _checks.refuse("data", dataset, "a function that returns a tf.data.Dataset")
+            self._check_end(dataset)
+        prepared = [self._as_keras_has_it(dataset, options) for dataset in datasets]
+        goes_on = self._name == "train_step" and self._steps is not None
+        feed = OwnBatches(prepared, pipelines, goes_on)
+        self._team.repeatable(lambda: feed.seek(Position()))
+        self._team.own_feeds.append(feed)
+        return datasets[0].repeat().take(_TICKS), feed
 
-    def compile(self, share: Share, feed: Feed) -> Round:
-        raise NotImplementedError
+    def _as_keras_has_it(self, dataset: tf.data.Dataset, options: Any) -> tf.data.Dataset:
+        """With class weights, and with whatever the model's own `fit` does to its data."""
 
-    def broadcast(self, value: Any, spec: Any) -> Any:
-        """The chief's `value`, which is None or fits `spec`."""
-        return value
+        def leave(made: tf.data.Dataset) -> tf.data.Dataset:
+            raise _Made(made)
 
-    def any(self, flag: bool) -> bool:
-        """Whether `flag` is set in any process that runs the script."""
-        return flag
-
-    def guarded(self, call: Callable[[], Result]) -> Result:
-        """Runs a call that involves other tasks."""
-        if self.cluster is None:
-            return call()
+        loops = {"train_step": "fit", "test_step": "evaluate", "predict_step": "predict"}
         try:
-            return self.cluster.within_timeout(call)
-        except tf.errors.OpError as error:
-            # A parameter server's worker can come back. Any other task took state with it.
-            jobs = ["ps"] if "ps" in self.cluster.jobs else self.cluster.jobs
-            if lost := self.cluster.silent(*jobs):
-                raise ConnectionError(
-                    f"Lost {', '.join(lost)}. Start the whole cluster again: with `checkpoint_dir` "
-                    "it goes on from the last finished epoch."
-                ) from error
-            raise
+            with without_strategy(self._model, leave):
+                getattr(self._model, loops[self._name])(dataset, **options)
+        except _Made as made:
+            return made.args[0]
+        raise ValueError(f"The model's `{loops[self._name]}` must call that of `keras.Model`.")
 
-    def with_workers(self, call: Callable[[], Result]) -> Result:
-        """Runs a call that may involve a parameter server's workers, and can be repeated."""
-        return call()
+    def _check_end(self, dataset: tf.data.Dataset) -> None:
+        if self._steps is None and int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY:
+            trains = self._name == "train_step"
+            remedy = "Pass `steps_per_epoch`" if trains else "Use `.take(...)`"
+            raise ValueError(f"The {self._what} never ends. {remedy}.")
 
-    def feed(self, name: str, data: Any) -> Feed:
-        if isinstance(data, tf.data.Dataset):
-            self.feeds.append(GlobalBatches(data, self.pipelines(), self.is_chief, self.broadcast))
-        elif callable(data):
-            self.feeds.append(self.with_workers(lambda: OwnBatches(data, self.pipelines(), name)))
-        else:
-            expected = "a batched tf.data.Dataset, or a function of tf.distribute.InputContext"
-            _checks.refuse(name, type(data), expected)
-        return self.feeds[-1]
+    def on_dataset(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        """Gets the dataset that Keras has made, and returns the one for its loop to read."""
+        if self.own:
+            self._prepare(self.own.spec)
+            return tf.data.Dataset.range(_TICKS)
+        self._check_end(dataset)
+        if len(set(lengths := self._team.everyones(int(dataset.cardinality())))) > 1:
+            raise ValueError(
+                f"The workers' `data` have {lengths} batches. Give all of them the same data, or "
+                "a function with which each reads its own."
+            )
+        self._prepare(dataset.element_spec)
+        return dataset
 
-    def build(self, feed: Feed) -> None:
-        with self.strategy.scope():
-            _private.build(self.model, feed.element_spec)
-        for variable in self.model.metrics_variables:
-            if variable.aggregation != "sum":
-                raise ValueError(
-                    f"`distribute.fit` adds up the workers' metrics, so it cannot honour "
-                    f"'{variable.path}' with aggregation='{variable.aggregation}'. Use 'sum'."
-                )
-            if self.cluster:
-                # Or to read a metric, even to save the model, would involve other tasks.
-                _private.move(variable, tf.Variable(tf.zeros(variable.shape, variable.dtype)))
+    def _prepare(self, spec: Any) -> None:
+        self._feed = self.own or self._team.global_feed(spec, self._skips_quickly)
+        step = Step(self._model, self._name, self._feed.spec)
+        self._team.build(step)
+        self._round = self._team.compile(step, self._feed)
 
-    def loss_scale(self) -> tf.Tensor:
-        return tf.cast(self.model.optimizer.scale_loss(tf.ones(())), tf.float64)
+    def _skips_quickly(self) -> bool:
+        if self._steps is not None or isinstance(
+            self.data, keras.utils.PyDataset | types.GeneratorType
+        ):
+            return False
+        return not isinstance(self.data, tf.data.Dataset) or restarts_plainly(self.data)
 
-    def commit(self, share: Share, results: Results) -> Logs:
-        """Applies summed results.
+    def begin(self) -> None:
+        """Called before each epoch, and before each evaluation."""
+        if self.skips:
+            # Keras takes an epoch's logs from the metrics if the last step named them all.
+            self._result = self._model.get_metrics_result()
+        if self._feed and not (self.own and self.skips):
+            self._team.repeatable(self._feed.begin)
 
-        This runs outside the strategy's scope. There, any Keras optimizer takes the gradients
-        as they are, and updates every copy of the variables.
-        """
-        for i, value in results.states.items():
-            share.variables[i].assign(value)
-        if share.training:
-            gradients = {id(share.variables[i]): g for i, g in results.gradients.items()}
-            weights = self.model.trainable_variables
-            self.model.optimizer.apply([gradients.get(id(w)) for w in weights], weights)
-        totals = []
-        for i, variable in enumerate(self.model.metrics_variables):
-            first = self.strategy.experimental_local_results(variable.value)[0]
-            totals.append((variable, tf.convert_to_tensor(first.assign_add(results.metrics[i]))))
-        with keras.StatelessScope(totals):
-            return dict(self.model.get_metrics_result())
+    def end(self) -> None:
+        if self._result is None and not (self.skips or self.stopped):
+            raise ValueError(f"The {self._what} holds no batch. Is the batch larger than the data?")
+
+    def __call__(self, iterator: Any) -> Any:
+        if self._feed is None:
+            # Keras shows its validation data only now.
+            self._prepare(iterator.element_spec)
+            self.begin()
+        for done in range(self._model.steps_per_execution):
+            if not self._next(iterator):
+                if not done:
+                    raise StopIteration
+                break
+        return {} if self._result is None else self._result
+
+    def predict(self, batches: list[Any]) -> Any:
+        """Keras' `predict` reads the batches itself, and joins the results."""
+        results = []
+        for batch in batches:
+            if self._next(iter([batch])):
+                results.append(self._result)
+        if not results:
+            raise StopIteration
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+
+    def _next(self, iterator: Iterator[Any]) -> bool:
+        """Does a round. False at the end of the data."""
+        assert self._feed and self._round
+        if self.skips and self.own:
+            # Its place is found without Keras' loop, which need not go on.
+            self._model.stop_evaluating = True
+        if self.skips:
+            return self._feed.skip(iterator)
+        if self.stopped:
+            return True
+        if (fetched := self._feed.fetch(iterator)) is None:
+            return False
+        counts, result = self._round(fetched, self.wants_stop)
+        if counts.stops:
+            self.stopped = True
+            return True
+        if not counts.batches:
+            return self._team.repeatable(self._feed.restarts) and self._next(iterator)
+        if self.own:
+            self.own.count_round()
+        if counts.examples or self._name == "predict_step":
+            self._result = result
+        return True

@@ -1,5 +1,6 @@
 """Chooses the strategy."""
 
+import functools
 import os
 import weakref
 
@@ -8,6 +9,8 @@ import tensorflow as tf
 from tf_generic_adam import _checks
 from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._cluster import Cluster
+from tf_generic_adam.distribute._multi_worker import MultiWorkerMirroredStrategy, communication
+from tf_generic_adam.distribute._tf_config import read_tf_config
 
 DEFAULT_TIMEOUT = 300.0
 _clusters: weakref.WeakKeyDictionary[tf.distribute.Strategy, Cluster] = weakref.WeakKeyDictionary()
@@ -20,7 +23,8 @@ def get_strategy(
 
     Without `TF_CONFIG` this is a `MirroredStrategy`, with workers alone a
     `MultiWorkerMirroredStrategy`, and with ps tasks a `ParameterServerStrategy`. There, worker
-    and ps tasks serve inside this call and never return.
+    and ps tasks serve inside this call and never return. An evaluator is no part of the cluster,
+    and gets a `MirroredStrategy` of its own.
 
     >>> get_strategy(cpu_replicas=2).num_replicas_in_sync
     2
@@ -32,18 +36,25 @@ def get_strategy(
     """
     if cpu_replicas is not None:
         _checks.integer("cpu_replicas", cpu_replicas, 1, ", or None")
-    cluster = Cluster.parse(os.environ.get("TF_CONFIG", ""), _timeout(timeout))
-    if cluster is None:
+    cluster = read_tf_config(_timeout(timeout))
+    if cluster is None or cluster.job == "evaluator" or sum(map(len, cluster.jobs.values())) == 1:
         return _mirrored(cpu_replicas)
     spec = tf.train.ClusterSpec(cluster.jobs)
-    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    resolver = functools.partial(
+        tf.distribute.cluster_resolver.SimpleClusterResolver,
+        spec,
+        task_type=cluster.job,
+        task_id=cluster.index,
+        rpc_layer="grpc",
+    )
     if "ps" not in cluster.jobs:
-        _private.leave_timeouts_to_us()
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
-        cluster.wait_for()
+        gpus = len(tf.config.get_visible_devices("GPU"))
+        arguments = resolver(num_accelerators={"GPU": gpus}), communication(gpus)
+        make = functools.partial(MultiWorkerMirroredStrategy, *arguments)
+        strategy = cluster.within_timeout(lambda: _private.unwatched(make))
     elif cluster.is_chief:
         cluster.wait_for()
-        strategy = cluster.within_timeout(lambda: tf.distribute.ParameterServerStrategy(resolver))
+        strategy = cluster.within_timeout(lambda: tf.distribute.ParameterServerStrategy(resolver()))
     else:
         tf.distribute.Server(spec, cluster.job, cluster.index, protocol="grpc").join()
         raise SystemExit
@@ -57,8 +68,13 @@ def is_chief() -> bool:
     >>> is_chief()
     True
     """
-    cluster = Cluster.parse(os.environ.get("TF_CONFIG", ""), DEFAULT_TIMEOUT)
+    cluster = read_tf_config(DEFAULT_TIMEOUT)
     return cluster is None or cluster.is_chief
+
+
+def is_evaluator() -> bool:
+    cluster = read_tf_config(DEFAULT_TIMEOUT)
+    return cluster is not None and cluster.job == "evaluator"
 
 
 def cluster_of(strategy: tf.distribute.Strategy) -> Cluster | None:
@@ -67,6 +83,7 @@ def cluster_of(strategy: tf.distribute.Strategy) -> Cluster | None:
     if strategy in _clusters or not (resolver and resolver.cluster_spec()):
         return _clusters.get(strategy)
     jobs = resolver.cluster_spec().as_dict()
+    jobs.pop("evaluator", None)
     return Cluster(jobs, resolver.task_type or "chief", resolver.task_id or 0, _timeout(None))
 
 
