@@ -1,5 +1,9 @@
-"""A round of `distribute.fit`, beside one process and a bare loop on the same strategy."""
+"""A round of `distribute.fit`, beside its two parts and beside PyTorch's DDP.
 
+As a script, it is one task of a cluster. The launcher confines PyTorch's workers too.
+"""
+
+import importlib.util
 import json
 import os
 import pathlib
@@ -7,41 +11,42 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.fits import MODELS
+from benchmarks.fits import BATCH, MODELS
 from benchmarks.timing import Row, Step, row
 from examples.common.models import compile_classifier
 from tf_generic_adam import GenericAdam, distribute
 
-WORKERS, BATCH, TURNS = 2, 32, 5
+WORKERS, TURNS = 2, 7
+# The rounds in one turn.
+STEPS = {"LeNet": 40, "Wide MLP (10M weights)": 4}
 LAUNCH = ["-m", "tf_generic_adam.launch", f"--workers={WORKERS}"]
-STRATEGIES = {"Mirrored": [], "Multi-worker": LAUNCH, "Parameter server": [*LAUNCH, "--ps=1"]}
-STEPS = {"LeNet": 40, "Wide MLP (10M weights)": 5}
-LINK_BYTES = 10e9 / 8
+STRATEGIES = {"Multi-worker": LAUNCH, "Mirrored": [], "Parameter server": [*LAUNCH, "--ps=1"]}
+COLUMNS = ("Step + all-reduce", "One step", "All-reduce", "PyTorch DDP", "PyTorch all-reduce")
+
+
+class Figures(NamedTuple):
+    work: str
+    seconds: dict[str, float]
+    bytes_sent: float
 
 
 def table() -> Iterator[Row]:
+    environment = os.environ | {"PYTHONPATH": str(pathlib.Path(__file__).parents[1])}
     for strategy, launch in STRATEGIES.items():
-        command, root = [sys.executable, *launch, __file__], pathlib.Path(__file__).parents[1]
-        environment = os.environ | {"PYTHONPATH": str(root)}
-        result = subprocess.run(
-            command, env=environment, capture_output=True, text=True, check=True
-        )
-        for line in result.stdout.splitlines():
-            name, seconds, sent = json.loads(line[line.index('["') :])
-            # Each worker sends its gradient over one direction of the link once for each batch
-            # that it computes. The weights use the other.
-            limit = LINK_BYTES * seconds.pop("One batch") / (sent / WORKERS / 2 or 1)
-            yield row(f"{strategy}: {name}", seconds) | {
-                "MB a round": f"{sent / 1e6:.2f}" if launch else "",
-                "Workers to fill 10 Gbit/s": f"{limit:.1f}" if "--ps=1" in launch else "",
-            }
+        command = [sys.executable, *launch, __file__]
+        run = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+        for line in run.stdout.splitlines():
+            work, seconds, sent = json.loads(line[line.index('["') :])
+            found = row(f"{strategy}: {work}", seconds)
+            others = {name: found.pop(name, "") for name in COLUMNS}
+            yield found | others | {"MB a round": f"{sent / 1e6:.2f}" if launch else ""}
 
 
 def _batches(model: keras.Model, size: int) -> tf.data.Dataset:
@@ -51,104 +56,111 @@ def _batches(model: keras.Model, size: int) -> tf.data.Dataset:
 
 def _model(strategy: tf.distribute.Strategy, name: str) -> keras.Model:
     with strategy.scope():
-        model = compile_classifier(MODELS[name](), GenericAdam())
-        model.optimizer.build(model.trainable_weights)
-    return model
+        return compile_classifier(MODELS[name](), GenericAdam())
 
 
-def _gradients(model: keras.Model, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
-    with tf.GradientTape() as tape:
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
-        loss = tf.reduce_sum(losses) / (WORKERS * BATCH)
-    return tape.gradient(loss, model.trainable_weights)
+def _one_step(name: str) -> Step:
+    """Keras' own step on one worker's batch, without a strategy."""
+    model = _model(tf.distribute.get_strategy(), name)
+    model.make_train_function()
+    batches = iter(_batches(model, BATCH))
+    return lambda: model.train_function(batches)
 
 
-def _replica_loop(strategy: tf.distribute.Strategy, name: str, size: int = BATCH) -> Step:
-    model = _model(strategy, name)
-    batches = iter(strategy.distribute_datasets_from_function(lambda _: _batches(model, size)))
+def _all_reduce(strategy: tf.distribute.Strategy, model: keras.Model) -> Step:
+    gradients = [tf.random.normal(weight.shape) for weight in model.trainable_weights]
 
-    def replica(batch: Any) -> None:
-        model.optimizer.apply(_gradients(model, *batch), model.trainable_weights)
+    def replica() -> Any:
+        return tf.distribute.get_replica_context().all_reduce("SUM", gradients)
 
-    return tf.function(lambda: strategy.run(replica, (next(batches),)))
+    return tf.function(lambda: strategy.run(replica))
 
 
-def _coordinator_loop(strategy: tf.distribute.Strategy, name: str) -> Step:
-    model, coordinator = (
-        _model(strategy, name),
-        tf.distribute.coordinator.ClusterCoordinator(strategy),
-    )
-    with strategy.scope():
-        buffers = [
-            [tf.Variable(tf.zeros(w.shape)) for w in model.trainable_weights]
-            for _ in range(WORKERS)
-        ]
-    batches = iter(coordinator.create_per_worker_dataset(lambda: _batches(model, BATCH)))
+def _torch_steps(model: keras.Model) -> dict[str, Step]:
+    """DDP on gloo with fused Adam, for a model of the same layers."""
+    import torch
+    from torch import nn
 
-    @tf.function
-    def share(batches: Any, i: int) -> None:
-        for buffer, gradient in zip(buffers[i], _gradients(model, *next(batches)), strict=True):
-            buffer.assign(gradient)
-
-    @tf.function
-    def update() -> None:
-        model.optimizer.apply([*map(tf.add_n, zip(*buffers, strict=True))], model.trainable_weights)
+    if not torch.distributed.is_initialized():
+        rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        address = "tcp://127.0.0.1:2222"
+        torch.distributed.init_process_group("gloo", address, rank=rank, world_size=WORKERS)
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // WORKERS))
+    layers: list[nn.Module] = []
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.Conv2D):
+            size, _, inputs, outputs = layer.kernel.shape
+            layers += [nn.Conv2d(inputs, outputs, size, padding=layer.padding), nn.ReLU()]
+        elif isinstance(layer, keras.layers.Dense):
+            layers += [nn.Flatten(), nn.Linear(*layer.kernel.shape), nn.ReLU()]
+        elif "Pooling" in type(layer).__name__:
+            layers.append(nn.MaxPool2d(2))
+    network = nn.parallel.DistributedDataParallel(nn.Sequential(*layers[:-1]))
+    optimizer = torch.optim.Adam(network.parameters(), fused=True)
+    x = torch.rand(BATCH, *np.roll(model.inputs[0].shape[1:], 1).tolist())
+    y, flat = torch.arange(BATCH) % 10, torch.zeros(model.count_params())
 
     def step() -> None:
-        for i in range(WORKERS):
-            coordinator.schedule(share, (batches, i))
-        coordinator.join()
-        update()
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(x), y).backward()
+        optimizer.step()
 
-    return step
+    return {"PyTorch DDP": step, "PyTorch all-reduce": lambda: torch.distributed.all_reduce(flat)}
 
 
 def _loopback_bytes() -> int:
-    (line,) = [
-        line for line in pathlib.Path("/proc/net/dev").read_text().splitlines() if "lo:" in line
-    ]
-    return int(line.split()[1])
+    lines = pathlib.Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if "lo:" in line)
 
 
-def _measure(
-    strategy: tf.distribute.Strategy, name: str, steps: int
-) -> tuple[dict[str, float], float]:
-    on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-    others = {"Bare loop": (_coordinator_loop if on_servers else _replica_loop)(strategy, name)}
-    if distribute.is_chief():
-        for label, size in (("One process", WORKERS * BATCH), ("One batch", BATCH)):
-            others[label] = _replica_loop(tf.distribute.get_strategy(), name, size)
+def _measure(strategy: tf.distribute.Strategy, name: str, chief_reads: bool) -> Figures:
+    """The others take their turn between two epochs, equally often on every worker."""
+    model, steps = _model(strategy, name), STEPS[name]
+    others = {"One step": _one_step(name)}
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        others["All-reduce"] = _all_reduce(strategy, model)
+        if importlib.util.find_spec("torch") and not chief_reads:
+            others |= _torch_steps(model)
     times: dict[str, list[float]] = {label: [] for label in ("ours", *others)}
-    sent, started = [], [0.0, 0]
+    marks: list[tuple[float, int]] = []
+    sent = []
 
-    def begin(*_: Any) -> None:
-        started[:] = time.perf_counter(), _loopback_bytes()
+    def mark(batch: int, logs: Any) -> None:
+        # The first round waits for the slowest worker to end the turn before.
+        if batch in (0, steps):
+            marks.append((time.perf_counter(), _loopback_bytes()))
 
-    def timed(label: str, step: Callable[[], Any] | None) -> None:
-        for _ in range(steps if step else 0):
-            step()
-        times[label].append((time.perf_counter() - started[0]) / steps)
-
-    def end(*_: Any) -> None:
-        timed("ours", None)
-        sent.append((_loopback_bytes() - started[1]) / steps)
+    def take_turns(epoch: int, logs: Any) -> None:
+        seconds, count = np.subtract(marks[-1], marks[-2]) / steps
+        times["ours"].append(seconds)
+        sent.append(count)
         for label, step in others.items():
-            begin()
-            timed(label, step)
+            step()
+            start = time.perf_counter()
+            for _ in range(steps):
+                step()
+            times[label].append((time.perf_counter() - start) / steps)
 
-    model = _model(strategy, name)
-    turns = keras.callbacks.LambdaCallback(on_epoch_begin=begin, on_epoch_end=end)
-    distribute.fit(
-        model, lambda _: _batches(model, BATCH), 1 + TURNS, steps, callbacks=[turns], verbose=0
-    )
-    return {label: statistics.median(each[1:]) for label, each in times.items()}, statistics.median(
-        sent
-    )
+    turns = keras.callbacks.LambdaCallback(on_train_batch_end=mark, on_epoch_end=take_turns)
+    data = _batches(model, WORKERS * BATCH) if chief_reads else lambda _: _batches(model, BATCH)
+    distribute.fit(model, data, 1 + TURNS, 1 + steps, callbacks=[turns], verbose=0)
+    seconds = {label: statistics.median(each[1:]) for label, each in times.items()}
+    if "All-reduce" in seconds:
+        seconds["Step + all-reduce"] = seconds["One step"] + seconds["All-reduce"]
+    return Figures(name + ", read by the chief" * chief_reads, seconds, statistics.median(sent))
+
+
+def main() -> None:
+    strategy = distribute.get_strategy(cpu_replicas=WORKERS)
+    works = [(name, False) for name in STEPS]
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        works.append(("LeNet", True))
+    for name, chief_reads in works:
+        figures = _measure(strategy, name, chief_reads)
+        if distribute.is_chief():
+            print(json.dumps(figures))
 
 
 if __name__ == "__main__":
-    strategy = distribute.get_strategy(cpu_replicas=WORKERS)
-    for name, steps in STEPS.items():
-        figures = _measure(strategy, name, steps)
-        if distribute.is_chief():
-            print(json.dumps([name, *figures]))
+    main()

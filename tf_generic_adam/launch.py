@@ -213,10 +213,10 @@ def _supervise(tasks: list[_Task], options: argparse.Namespace) -> int:
     while any(task.code is None for task in awaited) and time.monotonic() < end:
         time.sleep(0.1)
         # The tasks watch each other, but none watches a coordinator or the last one to finish.
-        for task in awaited:
+        for task in tasks:
             if task.seconds_frozen() > timeout and not failure:
                 _report(f"{task.label} has been frozen for {timeout:g} s")
-                failure, end = 1, time.monotonic() + (0 if options.ps else _GRACE_SECONDS)
+                failure, end = 1, time.monotonic() + _GRACE_SECONDS * (awaited != [task])
         for task in tasks:
             if task.code is None or (task.code == 0 and task in awaited) or failure:
                 continue

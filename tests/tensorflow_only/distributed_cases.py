@@ -139,10 +139,11 @@ def own_data(way, jit=False):
 
 def stock(way):
     with way.scope():
-        inner = keras.optimizers.SGD(0.1, 0.9, clipvalue=0.1, gradient_accumulation_steps=2)
-        model = dense(3)
-        model.compile(keras.optimizers.LossScaleOptimizer(inner, 8.0), "mse")
-    return way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+        summing = keras.optimizers.SGD(0.1, 0.9, clipvalue=0.1, gradient_accumulation_steps=2)
+        models = [dense(3), dense(3)]
+        models[0].compile(summing, "mse")
+        models[1].compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    return [way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH)) for model in models]
 
 
 def arrays(way):
@@ -272,6 +273,27 @@ def gan(way, in_turn=True):
     return way.fit(model, slices(NUMBERS[:35], PIXELS[:35]).batch(BATCH), epochs=2)
 
 
+class AsInTheGuide(keras.Sequential):
+    @tf.function
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            predicted = self(x)
+            loss = self.compute_loss(y=y, y_pred=predicted)
+        weights = self.trainable_variables
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+        for metric in self.metrics:
+            metric.update_state(*([loss] if metric.name == "loss" else [y, predicted]))
+        return {metric.name: metric.result() for metric in self.metrics}
+
+
+def custom_step(way):
+    with way.scope():
+        model = AsInTheGuide([keras.Input((4,)), layers.Dense(3)])
+        model.compile("sgd", "mse", metrics=["mae"])
+    return way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+
+
 def synchronized(way):
     with way.scope():
         norm = layers.BatchNormalization(synchronized=True, momentum=0.5)
@@ -294,7 +316,7 @@ def strings(way):
 CASES = {
     case.__name__: case
     for case in (options, own_data, stock, arrays, py_dataset, preprocessing, whole_batch_losses)
-} | {"two_optimizers": functools.partial(gan, in_turn=False)}
+} | {"custom_step": custom_step, "two_optimizers": functools.partial(gan, in_turn=False)}
 # A parameter server refuses these, or has no copy of a lookup table on its workers.
 AMONG_WORKERS = {"gan": gan, "synchronized": synchronized, "strings": strings}
 

@@ -24,7 +24,8 @@ class Launch:
     """A cluster under the launcher, which gives it a network namespace of its own."""
 
     def __init__(self, *arguments, **options):
-        command = [sys.executable, "-m", "tf_generic_adam.launch", *map(str, arguments)]
+        # By its file, it starts without first importing the package, and with it TensorFlow.
+        command = [sys.executable, "-P", ROOT / "tf_generic_adam/launch.py", *map(str, arguments)]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
         )

@@ -58,21 +58,16 @@ def assert_unbroken(folder):
     assert len((folder / "log.csv").read_text().splitlines()) == 1 + long_run.EPOCHS
 
 
-def test_killed_workers_lose_and_repeat_no_update(tmp_path):
-    launch = start(tmp_path, "--ps=2")
-    for number, task in ((4, "worker 0"), (20, "worker 1"), (27, "worker 0")):
+def test_killed_workers_lose_no_update_and_other_deaths_are_resumed_from(tmp_path):
+    launch = start(tmp_path, "--ps=1")
+    for number, task in ((4, "worker 0"), (20, "worker 1"), (23, "ps 0")):
         launch.until(f"round {number}.").signal(task)
-    assert launch.finish().count("] round") == 40 and len(launch.pids("worker 0")) == 3
-    assert_unbroken(tmp_path)
-
-
-def test_killed_ps_then_coordinator(tmp_path):
-    launch = start(tmp_path, "--ps=1").until("round 13.")
-    launch.signal("ps 0")
-    assert "Lost /job:ps/task:0" in launch.finish(1)
+    output = launch.finish(1)
+    assert "Lost /job:ps/task:0" in output and len(launch.pids(r"worker \d")) == 4
+    assert [int(n) for n in re.findall(r"round (\d+)\.", output)][:23] == [*range(1, 24)]
     launch = start(tmp_path, "--ps=1").until("round 33.")
     launch.signal("chief 0")
-    assert "round 10." not in launch.finish(128 + signal.SIGKILL)
+    assert "round 20." not in launch.finish(128 + signal.SIGKILL)
     assert start(tmp_path, "--ps=1").finish().count("] round") == 10
     assert_unbroken(tmp_path)
 
@@ -86,9 +81,9 @@ def test_frozen_worker_among_workers_then_resume(tmp_path):
 
 
 def test_frozen_worker_of_a_parameter_server(tmp_path):
-    launch = start(tmp_path, "--ps=1", "--timeout=20").until("round 3.")
-    launch.signal("worker 1", signal.SIGSTOP)
-    assert "No answer from /job:worker/task:1" in launch.finish(1)
+    launch = start(tmp_path, "--ps=1", "--workers=1", "--timeout=20").until("round 3.")
+    launch.signal("worker 0", signal.SIGSTOP)
+    launch.until("No answer from /job:worker/task:0").finish(1)
 
 
 @pytest.mark.parametrize("ps", [0, 1])

@@ -129,7 +129,8 @@ def test_predictions_from_own_data_come_round_by_round(mirrored):
     with mirrored.scope():
         model = small_model()
     own = distribute.predict(model, lambda _: cases.slices(NUMBERS).batch(5), verbose=0)
-    assert_close([own], [model(NUMBERS)])
+    with_targets = distribute.predict(model, (NUMBERS, PIXELS), verbose=0)
+    assert_close([own, with_targets], [model(NUMBERS)] * 2)
 
 
 class Noisy(keras.Model):

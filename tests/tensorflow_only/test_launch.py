@@ -45,7 +45,8 @@ def test_restarts_are_bounded(script):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None])
 def test_leaves_no_process_behind(script, number):
-    body = f"""child = subprocess.Popen(['sleep', '200'], start_new_session=True, stdout=-3, stderr=-3)
+    body = f"""quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+child = subprocess.Popen(['sleep', '200'], start_new_session=True, **quiet)
 print('child', child.pid)
 time.sleep({200 if number else 0})"""
     launch = Launch("--workers=1", script(body)).until("] child")
@@ -76,6 +77,6 @@ while job != 'chief' or len(os.listdir(os.path.dirname(sys.argv[0]))) < 5:
 
 def test_stops_where_it_cannot_confine(script):
     path, bare = script("print('ran')"), os.environ | {"PATH": ""}
-    refused = run("-m", "tf_generic_adam.launch", path, env=bare, check=False)
+    refused = run("-P", "tf_generic_adam/launch.py", path, env=bare, check=False)
     assert refused.returncode and "--allow_open_ports" in refused.stderr and not refused.stdout
     assert "ran" in run("-m", "tf_generic_adam.launch", "--allow_open_ports", path, env=bare).stdout

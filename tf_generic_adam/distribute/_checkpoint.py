@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -20,6 +19,7 @@ from tf_generic_adam._compat.distribute import is_seed, state_of
 from tf_generic_adam.distribute._lock import locked
 from tf_generic_adam.distribute._settings import Settings, check_same, settings_of
 from tf_generic_adam.distribute._stand_ins import optimizers_of
+from tf_generic_adam.distribute._team import Team
 
 VERSION = 2
 _KEPT = 2
@@ -45,11 +45,11 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, folder: str | os.PathLike[str], model: keras.Model, is_chief: bool) -> None:
+    def __init__(self, folder: str | os.PathLike[str], team: Team) -> None:
         if not isinstance(folder, str | os.PathLike) or not str(folder) or os.path.isfile(folder):
             _checks.refuse("checkpoint_dir", folder, "a folder")
         self.folder = os.path.expanduser(os.fspath(folder)).rstrip("/")
-        self._model, self._is_chief = model, is_chief
+        self._team, self._model = team, team.model
         self._first: Settings | None = None
         # Where the run that is resumed stood, and how to put the model there.
         self.progress: Progress | None = None
@@ -59,7 +59,7 @@ class Checkpoints:
     def opened(self) -> Iterator[None]:
         """Takes the folder, and finds the latest sound checkpoint in it."""
         with contextlib.ExitStack() as stack:
-            if self._is_chief:
+            if self._team.is_chief:
                 tf.io.gfile.makedirs(self.folder)
                 self._check_lock = stack.enter_context(locked(self.folder))
             self._find()
@@ -68,9 +68,14 @@ class Checkpoints:
     def restore(self) -> None:
         """Called once the model is built, whether or not there is a checkpoint."""
         self._first = self._first or settings_of(self._model)
-        self._restore()
+        # Listed here, since Keras has another global seed in the thread of a guarded call.
+        self._state = state_of(self._model)
+        self._team.guarded(self._restore)
 
     def save(self, progress: Progress) -> None:
+        self._team.guarded(lambda: self._save(progress))
+
+    def _save(self, progress: Progress) -> None:
         if broken := self._nonfinite():
             warnings.warn(
                 f"'{broken}' is not finite after epoch {progress.epochs}, which gets no "
@@ -99,7 +104,7 @@ class Checkpoints:
 
     def _checkpoint(self) -> tf.train.Checkpoint:
         # By position: Keras numbers names afresh, and its weights file merges LoRA's factors.
-        variables = [variable.value for variable in state_of(self._model)]
+        variables = [variable.value for variable in self._state]
         return tf.train.Checkpoint(variables=variables, optimizers=optimizers_of(self._model))
 
     def _nonfinite(self) -> str | None:
@@ -115,11 +120,14 @@ class Checkpoints:
         return None
 
     def _save_weights(self) -> None:
-        with tempfile.TemporaryDirectory(dir=None if "://" in self.folder else self.folder) as here:
-            self._model.save_weights(local := os.path.join(here, _WEIGHTS))
-            # Either replaces the file in one step.
-            publish = tf.io.gfile.copy if "://" in self.folder else tf.io.gfile.rename
-            publish(local, f"{self.folder}/{_WEIGHTS}", overwrite=True)
+        partial = f"{self.folder}/partial.weights.h5"
+        if "://" in self.folder:
+            with tempfile.TemporaryDirectory() as here:
+                self._model.save_weights(local := f"{here}/{_WEIGHTS}")
+                tf.io.gfile.copy(local, partial, overwrite=True)
+        else:
+            self._model.save_weights(partial)
+        tf.io.gfile.rename(partial, f"{self.folder}/{_WEIGHTS}", overwrite=True)
 
     def _find(self) -> None:
         names = tf.io.gfile.listdir(self.folder) if tf.io.gfile.isdir(self.folder) else []
@@ -171,7 +179,7 @@ class Checkpoints:
         def restore() -> None:
             with _errors_naming(path):
                 self._model.load_weights(path)
-                seeds = filter(is_seed, state_of(self._model))
+                seeds = filter(is_seed, self._state)
                 for seed, value in zip(seeds, record["seeds"], strict=True):
                     seed.assign(value)
 

@@ -72,7 +72,7 @@ def fit(
         arguments.setdefault("shuffle", False)
     checkpoints = None
     if checkpoint_dir is not None:
-        checkpoints = Checkpoints(checkpoint_dir, model, team.is_chief)
+        checkpoints = Checkpoints(checkpoint_dir, team)
 
     with checkpoints.opened() if checkpoints else contextlib.nullcontext():
         class_weight = arguments.get("class_weight")
@@ -131,12 +131,12 @@ def predict(
 ) -> Any:
     """Runs `model.predict` on all replicas. Every worker calls it, and gets all the outputs.
 
-    `data` is what `model.predict` takes, or a function as for `fit`. The outputs then come round
-    by round, and within a round in the order of the replicas.
+    `data` is what `model.predict` or `fit` takes. From a function, the outputs come round by
+    round, and within a round in the order of the replicas.
     """
     _check_loop("steps", steps, verbose)
     team = _team_of(model)
-    rounds = Rounds(team, "predict_step", data, steps)
+    rounds = Rounds(team, "predict_step", _inputs(model, data), steps)
     supervisor = Supervisor(team, rounds, _listed(callbacks), verbose)
     with _shared_out(model, rounds):
         return model.predict(
@@ -167,6 +167,15 @@ def _unpack(data: Data, arguments: dict[str, Any]) -> Any:
         _checks.refuse("sample_weight", "given twice", "in `data` or an argument, but not both")
     arguments.update(zip(("y", "sample_weight"), data[1:], strict=False))
     return data[0]
+
+
+def _inputs(model: keras.Model, data: Data) -> Any:
+    """A tuple is `(x, y)` only if the model is known not to take all of it."""
+    if not isinstance(data, tuple) or not data:
+        return data
+    inputs = getattr(model, "inputs", None)
+    takes_all = inputs is None or len(inputs) == len(keras.tree.flatten(data))
+    return data if takes_all and len(data) > 1 else data[0]
 
 
 def _team_of(model: keras.Model) -> Team:

@@ -44,8 +44,9 @@ def _leased(folder: str) -> Iterator[Callable[[], None]]:
         return ""
 
     def write() -> None:
-        with tf.io.gfile.GFile(path, "w") as file:
+        with tf.io.gfile.GFile(partial := f"{path}.{owner}", "w") as file:
             file.write(f"{owner} {time.time()}")
+        tf.io.gfile.rename(partial, path, overwrite=True)
 
     def is_ours() -> bool:
         with renewing:

@@ -5,8 +5,12 @@ variable, so it can be repeated when a worker fails. A second function, in which
 part, then commits the sums where they lie. So no update is lost or applied twice.
 """
 
+import atexit
 import contextlib
 import functools
+import gc
+import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -58,6 +62,9 @@ class ParameterServer(Team):
         specs = tf.nest.map_structure(_spec_of, gathered.structured_outputs[0])
         finished = tf.function(finish, autograph=False).get_concrete_function(specs)
 
+        # Freeing a function waits for every task, so it must not happen after one has frozen.
+        gc.collect()
+
         def next_round(fetched: Any, stop: bool) -> Outcome:
             # A worker that has come back has new iterators.
             latest = (lambda: feed.fetch(iter(()))) if feed in self.own_feeds else lambda: fetched
@@ -67,6 +74,13 @@ class ParameterServer(Team):
             return Outcome(counts, outputs if predicts else logs)
 
         return next_round
+
+    def guarded(self, call: Callable[[], Result]) -> Result:
+        try:
+            return super().guarded(call)
+        except TimeoutError:
+            atexit.register(_exit_at_once)
+            raise
 
     def repeatable(self, call: Callable[[], Result]) -> Result:
         """Runs `call`, again after each time that a worker has failed and come back."""
@@ -130,6 +144,13 @@ def _trace_workers(step: Step, shares: list[Share]) -> list[Traced]:
     with step.tracing():
         traces, sent = trace(None)
         return trace(sent)[0] if sent[0] else traces
+
+
+def _exit_at_once() -> None:
+    """The coordinator would tell every task of each function that it frees, and wait for ever."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def _worker(index: int) -> str:

@@ -146,8 +146,10 @@ def _commit(strategy: tf.distribute.Strategy, targets: Targets, sums: list[Chang
 
 
 def _branches(optimizer: keras.Optimizer) -> bool:
-    """With these options Keras' optimizers fail in a replica, so one gradient serves all."""
+    """Keras' optimizers then fail in a replica, or sum again. So one gradient serves all."""
     if optimizer.gradient_accumulation_steps or optimizer.ema_overwrite_frequency:
+        return True
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return True
     return any(map(_branches, held(vars(optimizer), keras.Optimizer)))
 

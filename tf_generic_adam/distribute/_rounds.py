@@ -43,6 +43,9 @@ class Rounds:
         self.skips = False
         # Whether this process wants to stop training, and whether all have heard that one does.
         self.wants_stop = self.stopped = False
+        # Whether the last call found the workers' own data at its end. To a `StopIteration`,
+        # most releases of Keras would answer that the data ran out too early.
+        self.ended = False
 
     def _read_own(
         self, make: Callable[..., Any], options: dict[str, Any]
@@ -124,10 +127,12 @@ class Rounds:
             # Keras shows its validation data only now.
             self._prepare(iterator.element_spec)
             self.begin()
+        self.ended = False
         for done in range(self._model.steps_per_execution):
             if not self._next(iterator):
-                if not done:
+                if not done and (self._steps or not self.own):
                     raise StopIteration
+                self.ended = not done
                 break
         return {} if self._result is None else self._result
 

@@ -19,6 +19,7 @@ def settings_of(model: keras.Model) -> Settings:
     optimizers, layers = optimizers_of(model), layers_of(model)[1:]
     described: Settings = {
         "the number of weights": len(model.weights),
+        "the number of layers": len(layers),
         "the number of optimizers": len(optimizers),
     }
     for i, weight in enumerate(model.weights):

@@ -77,7 +77,8 @@ def _replaced(model: keras.Model, kind: type, wrap: Callable[[Any], Any]) -> Ite
 
     with contextlib.ExitStack() as stack:
         # Through `vars`, so that Keras does not start to track a stand-in.
-        for attributes in map(vars, layers_of(model)):
+        for layer in layers_of(model):
+            attributes: dict[str, Any] = vars(layer)
             for name, value in list(attributes.items()):
                 if (new := swapped(value)) is not value:
                     stack.callback(attributes.update, {name: value})

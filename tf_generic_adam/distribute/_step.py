@@ -86,7 +86,7 @@ class Step:
         with context, context.recorder:
             result = self._call(share.batch)
         if self.name != "predict_step":
-            return context.recorder.finish(result)
+            return context.recorder.finish(_flat(result))
         outputs = tf.nest.map_structure(lambda x: context.joined(_rows(x)), result)
         return context.recorder.finish({})._replace(outputs=outputs)
 
@@ -105,8 +105,14 @@ class Step:
             if not results.keys() >= set(traced.metric_logs):
                 # The step names them otherwise. All of it but their formulas is pruned.
                 with self.tracing():
-                    results = self._call(share.batch)
+                    results = _flat(self._call(share.batch))
         return logs | {name: results[name] for name in traced.metric_logs}
+
+
+def _flat(logs: dict[str, Any]) -> dict[str, Any]:
+    """The compiled metrics' `result()` is a dict of its own, which Keras merges into the logs."""
+    parts = [_flat(v) if isinstance(v, dict) else {name: v} for name, v in logs.items()]
+    return {name: value for part in parts for name, value in part.items()}
 
 
 def _rows(output: Any) -> tf.Tensor:

@@ -18,6 +18,8 @@ from tf_generic_adam.distribute._team import Team
 
 Logs: TypeAlias = dict[str, Any] | None
 
+# As `stop_training`, it ends Keras' loop over the batches, and is then taken back.
+_END_OF_DATA = object()
 _CHIEF_ONLY = (
     CSVLogger,
     keras.callbacks.ModelCheckpoint,
@@ -29,6 +31,8 @@ _CHIEF_ONLY = (
 
 class Supervisor(keras.callbacks.CallbackList):
     """For `evaluate` and `predict`. While a loop runs, `rounds` is the model's function."""
+
+    callbacks: list[Callback]
 
     def __init__(
         self, team: Team, rounds: Rounds | None, callbacks: list[Callback], verbose: int | str
@@ -51,6 +55,12 @@ class Supervisor(keras.callbacks.CallbackList):
         assert self._rounds
         self._test_function, self.model.test_function = self.model.test_function, self._rounds
         self._rounds.begin()
+
+    def on_test_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self._rounds and self._rounds.ended:
+            self.model.stop_evaluating = True
+        else:
+            super().on_test_batch_end(batch, logs)
 
     def on_test_end(self, logs: Logs = None) -> None:
         # A callback's own `model.evaluate` involves no other worker.
@@ -89,7 +99,7 @@ class FitSupervisor(Supervisor):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if self._checkpoints:
-            self._team.guarded(self._checkpoints.restore)
+            self._checkpoints.restore()
         self.model.history, self.model.train_function = self.history, self._train
         if self._resumed:
             self._resume(self._resumed)
@@ -162,16 +172,25 @@ class FitSupervisor(Supervisor):
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         train, model = self._train, self.model
-        if train.stopped:
-            model.stop_training = True
+        if train.stopped or train.ended:
+            model.stop_training = train.stopped or model.stop_training or _END_OF_DATA
             return
         super().on_train_batch_end(batch, logs)
         if model.stop_training and self._team.has_other_scripts and not train.skips:
             # The other workers wait for this one, so it comes to the next round to say so.
             train.wants_stop, model.stop_training = True, False
 
+    def _after_batches(self) -> None:
+        if self.model.stop_training is _END_OF_DATA:
+            self.model.stop_training = False
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        self._after_batches()
+        super().on_test_begin(logs)
+
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         train, model = self._train, self.model
+        self._after_batches()
         train.end()
         is_cut_short = any(self._team.everyones(train.wants_stop or bool(model.stop_training)))
         model.stop_training, stopped_by = is_cut_short, None
@@ -194,7 +213,7 @@ class FitSupervisor(Supervisor):
             stopped_by,
             _callback_state.best_weights_of(self._named),
         )
-        self._team.guarded(lambda: checkpoints.save(progress))
+        checkpoints.save(progress)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self.callbacks, self.model.history = list(self._named.values()), self.history
