@@ -23,9 +23,9 @@ from benchmarks.timing import Row, Step, row
 from examples.common.models import compile_classifier
 from tf_generic_adam import GenericAdam, distribute
 
-WORKERS, TURNS = 2, 7
+WORKERS, TURNS = 2, 5
 # The rounds in one turn.
-STEPS = {"LeNet": 40, "Wide MLP (10M weights)": 4}
+STEPS = {"LeNet": 20, "Wide MLP (10M weights)": 3}
 LAUNCH = ["-m", "tf_generic_adam.launch", f"--workers={WORKERS}"]
 STRATEGIES = {"Multi-worker": LAUNCH, "Mirrored": [], "Parameter server": [*LAUNCH, "--ps=1"]}
 COLUMNS = ("Step + all-reduce", "One step", "All-reduce", "PyTorch DDP", "PyTorch all-reduce")

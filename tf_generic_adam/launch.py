@@ -45,7 +45,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="use the machine's own network: whoever reaches it can then run code as you",
     )
-    parser.add_argument("--restarted", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--inner", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("script", help="run by this Python, once for each task")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args(argv)
@@ -59,7 +59,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def _restart(argv: list[str], confined: bool) -> NoReturn:
     """Replaces this process by a launcher without Keras, which sees only its own loopback."""
-    command = [sys.executable, "-P", __file__, "--restarted", *argv]
+    command = [sys.executable, "-P", __file__, "--inner", *argv]
     if not confined:
         os.execv(sys.executable, command)
     reason = "the `unshare` program of Linux's util-linux is missing"
@@ -182,8 +182,10 @@ class _Task:
 
     def seconds_frozen(self) -> float:
         """Asked often, it tells how long a signal has kept the task stopped."""
-        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
-        state = os.waitid(os.P_PID, self.process.pid, flags) if self.code is None else None
+        state = None
+        if sys.platform == "linux" and self.code is None:
+            flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+            state = os.waitid(os.P_PID, self.process.pid, flags)
         if state is None or state.si_code != os.CLD_STOPPED:
             self._last_awake = time.monotonic()
         return time.monotonic() - self._last_awake
@@ -216,7 +218,8 @@ def _supervise(tasks: list[_Task], options: argparse.Namespace) -> int:
         for task in tasks:
             if task.seconds_frozen() > timeout and not failure:
                 _report(f"{task.label} has been frozen for {timeout:g} s")
-                failure, end = 1, time.monotonic() + _GRACE_SECONDS * (awaited != [task])
+                others_report = any(other is not task for other in awaited)
+                failure, end = 1, time.monotonic() + (_GRACE_SECONDS if others_report else 0)
         for task in tasks:
             if task.code is None or (task.code == 0 and task in awaited) or failure:
                 continue
@@ -258,7 +261,7 @@ def _end(number: int, frame: object) -> None:
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    if not options.restarted:
+    if not options.inner:
         _restart(argv, confined=not options.allow_open_ports)
     if not options.allow_open_ports:
         with socket.socket() as any_socket:

@@ -226,6 +226,12 @@ def test_damage_gives_the_checkpoint_before_or_an_error(damage, part, tmp_path):
         run(tmp_path)
 
 
+def test_a_damaged_list_of_checkpoints_does_no_harm(tmp_path):
+    run(tmp_path, 2)
+    (tmp_path / "checkpoint").write_bytes(b"model_checkpoint_pa\xff\x00")
+    assert_same_run(run(tmp_path), run(None))
+
+
 def other_activation():
     model = sgd_model()
     model.layers[1].activation = keras.activations.relu

@@ -97,6 +97,11 @@ class Checkpoints:
             checkpoint.best = [
                 tf.Variable(w) for each in progress.best_weights.values() for w in each
             ]
+        try:
+            tf.train.get_checkpoint_state(self.folder)
+        except ValueError:
+            # A damaged list of the checkpoints would stop the manager. It writes a new one.
+            tf.io.gfile.remove(f"{self.folder}/checkpoint")
         manager = tf.train.CheckpointManager(checkpoint, self.folder, _KEPT)
         manager.save(progress.epochs, options=_options())
         if self._model.built:

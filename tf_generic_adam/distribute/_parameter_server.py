@@ -160,7 +160,8 @@ def _worker(index: int) -> str:
 def _place(worker: int, op: tf.Operation) -> str:
     """Puts operations on a worker, but looks rows up where their table lies."""
     if op.type in ("GatherV2", "Shape") and op.inputs[0].op.type == "ReadVariableOp":
-        return _beside_input(op)
+        handle = op.inputs[0].op.inputs[0]
+        return next((outer for outer, inner in op.graph.captures if inner is handle), handle).device
     return op.device or _worker(worker)
 
 
