@@ -432,7 +432,8 @@ def bytes_with_a_table(way):
 def bytes_with_a_kernel(way):
     """As a multiple of one round's least: the kernel to each worker, and its gradient back."""
     with way.scope():
-        model = dense(250_000, loss="mse")
+        model = dense(250_000)
+        model.compile(GenericAdam(), "mse")
     data = tf.data.Dataset.from_tensors((tf.ones((3, 4)), tf.ones((3, 1)))).repeat(4)
     return loopback_bytes(lambda: distribute.fit(model, data, verbose=0)) / (4 * 3 * 2 * 5e6)
 
