@@ -10,7 +10,7 @@ from tf_generic_adam._compat import optimizer as compat
 @pytest.mark.parametrize(
     "name",
     [
-        *("_learning_rate", "_var_key", "_trainable_variables", "_use_weight_decay"),
+        *("_learning_rate", "_trainable_variables", "_use_weight_decay"),
         "_model_variables_moving_average",
         pytest.param("_iterations", marks=tensorflow_only),
         pytest.param("_trackable_children", marks=tensorflow_only),

@@ -1,8 +1,6 @@
 """Checks of single arguments. Each returns the value as a plain Python object, or raises."""
 
 import math
-import os
-import pathlib
 from typing import Any, NoReturn
 
 import keras
@@ -44,13 +42,6 @@ def integer(name: str, value: Any, low: int, alternative: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < low:
         refuse(name, value, f"an integer of at least {low}{alternative}")
     return int(value)
-
-
-def folder(name: str, value: str | os.PathLike[str]) -> pathlib.Path:
-    """A folder, which need not exist yet, in which a rename is atomic."""
-    if "://" in str(value) or os.path.isfile(value):
-        refuse(name, value, "a local or mounted folder")
-    return pathlib.Path(value).expanduser()
 
 
 def flag(name: str, value: Any) -> bool:

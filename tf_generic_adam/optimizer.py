@@ -1,7 +1,7 @@
 """The optimizer."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -170,7 +170,7 @@ class GenericAdam(keras.optimizers.Optimizer):
         variables: list[Variable],
     ) -> None:
         memory = self._memory
-        arguments.check_variables(variables, self._key)
+        arguments.check_variables(variables, memory.runtime.key)
         gradients = arguments.convert(grads, variables, memory.runtime)
         if not self.built:
             self.build(variables)
@@ -221,14 +221,14 @@ class GenericAdam(keras.optimizers.Optimizer):
         [0.5, 0.0]
         """
         variables, memory = list(variables), self._memory
-        arguments.check_variables(variables, self._key)
-        keys = [self._key(variable) for variable in variables]
+        arguments.check_variables(variables, memory.runtime.key)
+        keys = [memory.runtime.key(variable) for variable in variables]
         if memory.state and keys == list(memory.positions):
             return
         with memory.runtime.outside_trace():
             for variable in variables:
                 memory.runtime.check_placement(variable)
-            state = memory.build(variables, self._key)
+            state = memory.build(variables)
         use_ema = memory.options.settings.use_ema
         compat.show_variables(self, state.weights, state.averages if use_ema else None)
         self.built = True
@@ -298,11 +298,8 @@ class GenericAdam(keras.optimizers.Optimizer):
     def __reduce__(self) -> tuple[Any, ...]:
         return _persistent._rebuild, (type(self), self._arguments(), files.to_bytes(self._memory))
 
-    def _key(self, variable: Variable) -> Hashable:
-        return compat.key_of(self, variable)
-
     def _position(self, variable: Variable) -> int:
-        if (key := self._key(variable)) not in self._memory.positions:
+        if (key := self._memory.runtime.key(variable)) not in self._memory.positions:
             raise ValueError(
                 f"Unknown variable: '{path_of(variable)}'. The optimizer was built on other "
                 "variables. Call `optimizer.build(variables)` with all that are to be trained "

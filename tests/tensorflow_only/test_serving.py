@@ -387,7 +387,6 @@ def test_nothing_is_published_after_an_error(make, options, message, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.xfail(raises=ValueError, strict=True, reason="`is_chief` refuses these")
 @pytest.mark.parametrize(
     "config",
     [

@@ -1,7 +1,7 @@
 """What the optimizer asks of a backend, with the answers for plain arrays on one device."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
@@ -71,6 +71,10 @@ class Runtime:
     def peek(self, variable: Variable) -> np.ndarray | None:
         """The variable's value, unless a compiled function holds it at the moment."""
         return to_array(variable)
+
+    def key(self, variable: Variable) -> Hashable:
+        """What identifies a variable for as long as it lives."""
+        return id(variable)
 
     def is_variable(self, value: object) -> bool:
         return isinstance(value, keras.Variable)

@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 import platform
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import keras
@@ -173,6 +173,9 @@ class BackendRuntime(Runtime):
     def peek(self, variable: Variable) -> np.ndarray:
         with tf.init_scope():
             return np.asarray(self._local(variable).numpy())
+
+    def key(self, variable: Variable) -> Hashable:
+        return id(_native(variable))
 
     def is_variable(self, value: object) -> bool:
         return isinstance(value, keras.Variable | tf.Variable)

@@ -1,4 +1,4 @@
-"""Every private name of Keras and TensorFlow that `distribute` and `serving` rely on."""
+"""Every private name of Keras and TensorFlow that `distribute` relies on."""
 
 import contextlib
 import types
@@ -131,13 +131,3 @@ def global_seed() -> keras.Variable:
     with Watch():
         keras.random.uniform(())
     return advanced[0]
-
-
-def traced_input_specs(model: keras.Model) -> Any:
-    """The inputs that a subclassed model was built for. Keras keeps only their shapes."""
-    shapes = list((model._build_shapes_dict or {}).values())
-    if len(shapes) != 1:
-        return None
-    return keras.tree.map_shape_structure(
-        lambda shape: tf.TensorSpec(shape, model.dtype), shapes[0]
-    )

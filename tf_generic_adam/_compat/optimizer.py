@@ -1,6 +1,6 @@
 """The private names of Keras that the optimizer relies on."""
 
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 import keras
@@ -45,12 +45,6 @@ def weights_of(optimizer: keras.Optimizer) -> list[Variable]:
 
 def decays(optimizer: keras.Optimizer, variable: Variable) -> bool:
     return bool(optimizer._use_weight_decay(variable))
-
-
-def key_of(optimizer: keras.Optimizer, variable: Variable) -> Hashable:
-    """What identifies a variable, also through a replica's copy or its `value`."""
-    key: Hashable = optimizer._var_key(variable)
-    return key
 
 
 def layout_arguments(variable: Variable) -> dict[str, Any]:

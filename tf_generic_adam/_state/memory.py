@@ -62,9 +62,9 @@ class Memory:
         built = self.state.variables if self.state else []
         return [self.iterations, *rate, self.skipped_updates, self.options.assigned, *built]
 
-    def build(self, weights: list[Variable], key: Callable[[Variable], Hashable]) -> State:
+    def build(self, weights: list[Variable]) -> State:
         """Gives each variable the state that it had, or that was loaded for it."""
-        settings, old = self.options.settings, self.state
+        settings, old, key = self.options.settings, self.state, self.runtime.key
         layout = Layout([WeightSpec.of(weight) for weight in weights], Storage.of(settings))
         unbound, origins = self._unbound, None
         if unbound and unbound.header.weights is not None:
@@ -81,7 +81,7 @@ class Memory:
             self._retired.append((old.log_products, to_array(old.log_products)))
         elif unbound and origins is not None:
             arrays, saved = unbound.arrays, unbound.header.layout
-            read = self._moved(lambda key: arrays.pop(key, None), saved, layout, origins, weights)
+            read = self._moved(lambda name: arrays.pop(name, None), saved, layout, origins, weights)
         elif unbound and unbound.header.weights is not None:
             self._take_back(unbound)
         velocity = settings.initial_accumulator_value
