@@ -8,6 +8,7 @@ from absl import app, flags
 TABLES = {
     "dense": "updates.dense",
     "narrow": "updates.narrow",
+    "narrow_losses": "narrow_losses.table",
     "options": "updates.options",
     "lazy": "updates.lazy_rows",
     "interfaces": "updates.interfaces",

@@ -30,7 +30,8 @@ class Arrays:
     right_shift: Binary
     clip: Ternary
     where: Ternary
-    # a·b + c, in one pass where operations are not fused anyway.
+    # Each in one pass, where operations are not fused anyway.
+    lerp: Ternary = lambda start, end, weight: start + weight * (end - start)
     multiply_add: Ternary = lambda a, b, c: a * b + c
 
     all: Unary

@@ -22,7 +22,7 @@ from tf_generic_adam._compat.optimizer import in_stateless_scope
 from tf_generic_adam._types import Gradient, Rows, Tensor, Variable
 
 # PyTorch gives a thread at least half as many values.
-TILE_VALUES_PER_THREAD = 2**16
+TILE_VALUES_PER_THREAD = 2**17
 
 
 @functools.cache
@@ -40,8 +40,8 @@ def _cast(x: Tensor, dtype: str) -> Tensor:
 def _size_bound(x: Tensor) -> float:
     if torch.compiler.is_compiling() or not x.numel():
         return math.inf
-    least, greatest = torch.aminmax(x)
-    return float(torch.maximum(-least, greatest))
+    least, greatest = map(float, torch.aminmax(x))
+    return max(-least, greatest)
 
 
 def _segment_sum(x: Tensor, indices: Tensor, length: int) -> Tensor:
@@ -62,6 +62,7 @@ ARRAYS = Arrays(
     right_shift=torch.bitwise_right_shift,
     clip=torch.clip,
     where=torch.where,
+    lerp=torch.lerp,
     multiply_add=lambda a, b, c: torch.addcmul(c, a, b),
     all=torch.all,
     max=torch.max,
@@ -107,9 +108,13 @@ def _over_rows(function: Elementwise[Record], arrays: Record, operands: Operands
     return map_record(lambda new, old: put(old, 0, rows, new), results, arrays)
 
 
+def _is_sharded(tensor: Tensor) -> bool:
+    """Whether `keras.distribution` has spread it over devices."""
+    return hasattr(tensor, "full_tensor")
+
+
 def _whole(tensor: Tensor) -> Tensor:
-    """Joins a tensor that `keras.distribution` has sharded."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if _is_sharded(tensor) else tensor
 
 
 class BackendRuntime(Runtime):
@@ -141,8 +146,11 @@ class BackendRuntime(Runtime):
             variable.assign(value)
 
     def add(self, variable: Variable, value: Tensor) -> None:
-        old = self.read(variable)
-        self.write(variable, old + value if in_stateless_scope() else old.add_(value))
+        old = variable.value
+        if in_stateless_scope() or _is_sharded(old):
+            variable.assign(_whole(old) + value)
+        else:
+            old.add_(value)
 
     def walk(self, variable: Variable, share: float, jit: bool) -> Walk:
         value = variable.value

@@ -44,9 +44,9 @@ def adam(
     weights: Tensor | None, moments: Moments, gradient: Tensor, c: Coefficients
 ) -> tuple[Tensor, Moments]:
     """What to add to the weights, and the new moments. Only decay needs `weights`."""
-    guard = _guard_for(gradient, moments.velocity_root, c)
-    momentum = moving_average(moments.momentum, gradient, c.one_minus_beta_1)
-    root = guard.moving_root(moments.velocity_root, gradient, c.one_minus_beta_2)
+    arithmetic = _arithmetic_for(gradient, moments.velocity_root, c)
+    momentum = arithmetic.moving_average(moments.momentum, gradient, c.one_minus_beta_1)
+    root = arithmetic.moving_root(moments.velocity_root, gradient, c.one_minus_beta_2)
     max_root = moments.max_velocity_root
     if max_root is not None:
         max_root = xp.maximum(max_root, root)
@@ -55,7 +55,7 @@ def adam(
     if c.lookahead is not None:
         numerator = c.lookahead * momentum + c.one_minus_beta_1 * gradient
     divisor = xp.multiply_add(root if max_root is None else max_root, c.root_correction, c.epsilon)
-    change = -c.step_size * guard.divide(numerator, divisor)
+    change = -c.step_size * arithmetic.divide(numerator, divisor)
     if c.decay is not None:
         change = xp.multiply_add(-c.decay, weights, change)
     return change, Moments(momentum, root, max_root)
@@ -68,15 +68,18 @@ def moving_average(old: Tensor, new: Tensor, one_minus_beta: Tensor) -> Tensor:
         xp.where(is_slow, 1.0, 1.0 - one_minus_beta),
         xp.where(is_slow, one_minus_beta, 0.0),
     )
-    return xp.multiply_add(keep, old, xp.multiply_add(-drop, old, one_minus_beta * new))
+    return keep * old + (one_minus_beta * new - drop * old)
 
 
 class _Plain:
     """The arithmetic for numbers of moderate size."""
 
+    def moving_average(self, old: Tensor, new: Tensor, one_minus_beta: Tensor) -> Tensor:
+        return xp.lerp(old, new, one_minus_beta)
+
     def moving_root(self, root: Tensor, gradient: Tensor, one_minus_beta: Tensor) -> Tensor:
         """√(θ·root² + (1 − θ)·g²)."""
-        return xp.sqrt(moving_average(root * root, gradient * gradient, one_minus_beta))
+        return xp.sqrt(self.moving_average(root * root, gradient * gradient, one_minus_beta))
 
     def divide(self, numerator: Tensor, divisor: Tensor) -> Tensor:
         return numerator / divisor
@@ -84,6 +87,9 @@ class _Plain:
 
 class _Guarded(_Plain):
     """The same for any finite numbers. Where operations are fused, this costs little more."""
+
+    def moving_average(self, old: Tensor, new: Tensor, one_minus_beta: Tensor) -> Tensor:
+        return moving_average(old, new, one_minus_beta)
 
     def moving_root(self, root: Tensor, gradient: Tensor, one_minus_beta: Tensor) -> Tensor:
         # What θ = 0 erases must not set the scale.
@@ -112,7 +118,7 @@ def _edge(like: Tensor) -> float:
     return float(2.0 ** (ml_dtypes.finfo(dtype_of(like)).maxexp * 5 // 16))
 
 
-def _guard_for(gradient: Tensor, root: Tensor, c: Coefficients) -> _Plain:
+def _arithmetic_for(gradient: Tensor, root: Tensor, c: Coefficients) -> _Plain:
     """A backend that runs each operation on its own first looks whether it needs the guards."""
     edge = _edge(root)
     # Beside an epsilon of this size, a square that underflows does not matter.

@@ -69,4 +69,8 @@ def _config_of(optimizer: keras.Optimizer) -> dict[str, Any]:
             return [*map(essential, value)]
         return value if isinstance(value, str | int | float | None) else type(value).__name__
 
-    return dict(essential(optimizer.get_config()))
+    try:
+        return dict(essential(optimizer.get_config()))
+    except NotImplementedError:
+        # A schedule without `get_config` can be trained with, and so must be resumable.
+        return {}
