@@ -224,3 +224,36 @@ def test_a_checkpoint_of_the_variables_themselves_and_its_status(tmp_path):
         tf.train.Checkpoint(v=content(other.optimizer)).read(path).assert_consumed()
         assert_same(other.optimizer.variables, model.optimizer.variables)
     assert int(other.optimizer.iterations) == 3
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize(
+    "other",
+    [keras.optimizers.Adam, lambda: keras.optimizers.LossScaleOptimizer(GenericAdam())],
+    ids=["stock", "wrapper"],
+)
+def test_the_weights_load_under_an_optimizer_that_goes_by_position(other, built, tmp_path):
+    def new_model(optimizer):
+        model = keras.Sequential([keras.Input((200,)), keras.layers.Dense(170)])
+        model.compile(optimizer, "mse")
+        return model
+
+    model, loaded = new_model(GenericAdam()), new_model(other())
+    for each in (model, loaded) if built else (model,):
+        each.optimizer.build(each.trainable_variables)
+    weights_file(model, tmp_path)(loaded)
+    assert_same(loaded.weights, model.weights)
+
+
+def test_zeroing_the_variables_drops_a_state_that_waits_for_build(tmp_path):
+    model, loaded, control = (small_model(GenericAdam(0.1)) for _ in range(3))
+    train(model, 3)
+    control.set_weights(model.get_weights())
+    weights_file(model, tmp_path)(loaded)
+    with pytest.raises(ValueError, match="must already be built"):
+        loaded.optimizer.get_weights()
+    for variable in loaded.optimizer.variables:
+        variable.assign(keras.ops.zeros_like(variable))
+    loaded.optimizer.learning_rate = 0.1
+    assert_go_on_alike(loaded, control)

@@ -278,6 +278,7 @@ class GenericAdam(keras.optimizers.Optimizer):
 
     def get_weights(self) -> list[np.ndarray]:
         """The values of `variables`, as `set_weights` takes them."""
+        self._built_state("get_weights")
         self._memory.check_no_update_was_lost()
         return [to_array(variable) for variable in self.variables]
 

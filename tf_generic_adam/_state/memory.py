@@ -28,6 +28,8 @@ class _Unbound(NamedTuple):
     source: Source
     # The numbers to go back to if it turns out not to fit.
     before: Scalars
+    # Stands for the arrays among the optimizer's variables, so that zeroing those drops them.
+    marker: Variable
 
 
 def _afresh(key: str) -> None:
@@ -59,14 +61,15 @@ class Memory:
     @property
     def variables(self) -> list[Variable]:
         rate = [] if self.options.rate is None else [self.options.rate]
-        built = self.state.variables if self.state else []
+        waiting = [self._unbound.marker] if self._unbound else []
+        built = self.state.variables if self.state else waiting
         return [self.iterations, *rate, self.skipped_updates, self.options.assigned, *built]
 
     def build(self, weights: list[Variable]) -> State:
         """Gives each variable the state that it had, or that was loaded for it."""
         settings, old, key = self.options.settings, self.state, self.runtime.key
         layout = Layout([WeightSpec.of(weight) for weight in weights], Storage.of(settings))
-        unbound, origins = self._unbound, None
+        unbound, origins = self._loaded(), None
         if unbound and unbound.header.weights is not None:
             origins = self._match(unbound.header, weights, unbound.source)
         self.options.selection.resolve(weights, settings.learning_rate_multipliers or {}, key)
@@ -112,9 +115,9 @@ class Memory:
     def snapshot(self, with_checksums: bool = True) -> Saved:
         """Reads each array only when it is asked for."""
         self.check_no_update_was_lost()
-        if self._unbound:
-            header = dataclasses.replace(self._unbound.header, scalars=self._scalars())
-            return Saved(header, self._unbound.arrays.get)
+        if unbound := self._loaded():
+            header = dataclasses.replace(unbound.header, scalars=self._scalars())
+            return Saved(header, unbound.arrays.get)
         if self.state is None:
             return Saved(Header(self._scalars(), None, self._storage, []), _afresh)
         weights = self.state.layout.weights
@@ -143,7 +146,9 @@ class Memory:
         arrays: dict[str, np.ndarray] = {}
         if state is None:
             self._set_scalars(header.scalars, source)
-            self._unbound = _Unbound(header, arrays, source, before)
+            marker = self._new_variable("loaded_momentum_and_velocity", (), "float32")
+            self.runtime.initialize(marker, 1)
+            self._unbound = _Unbound(header, arrays, source, before, marker)
             return arrays.__setitem__
         if header.weights is None:
             state.assign_all(_afresh)
@@ -177,6 +182,9 @@ class Memory:
     @property
     def _storage(self) -> Storage:
         return Storage.of(self.options.settings)
+
+    def _loaded(self) -> _Unbound | None:
+        return self._unbound if self._unbound and to_array(self._unbound.marker) else None
 
     def _match(self, header: Header, weights: Sequence[Variable], source: Source) -> Origins | None:
         try:

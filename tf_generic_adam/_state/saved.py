@@ -89,6 +89,12 @@ class Saved(NamedTuple):
         store[HEADER] = np.frombuffer(self.header.to_bytes(), np.uint8)
         for key in self.header.keys:
             store[key] = portable(self.whole(key))
+        # A stock optimizer or wrapper that finds as many entries as it has variables reads them
+        # by position, and fails. It has up to 8, and up to 6 for each trained variable.
+        count, trained = 1 + len(self.header.keys), len(self.header.weights or ())
+        while any(0 < count - slots * trained <= 8 for slots in range(7)):
+            store[f"padding_{count}"] = np.zeros((), np.uint8)
+            count += 1
 
     @classmethod
     def of_store(cls, header: Header, store: Mapping[str, Any]) -> Self:
@@ -99,7 +105,10 @@ class Saved(NamedTuple):
 
 def read_header(store: Mapping[str, Any]) -> dict[str, Any]:
     if HEADER not in store.keys():  # noqa: SIM118, as older stores have no `in`.
-        raise Unreadable("it was saved by another kind of optimizer (see `GenericAdam.from_adam`)")
+        raise Unreadable(
+            "it was saved by another kind of optimizer (see `GenericAdam.from_adam`), or by a "
+            "wrapper such as the `LossScaleOptimizer` of mixed_float16"
+        )
     return dict(json.loads(np.asarray(store[HEADER]).tobytes()))
 
 
