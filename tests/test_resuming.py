@@ -204,9 +204,12 @@ def lists(model, folder):
 
 
 @pytest.mark.parametrize("save", [lists, pytest.param(checkpoint, marks=tensorflow_only)])
-def test_the_ways_to_resume_lora_exactly(save, tmp_path):
+@pytest.mark.parametrize("built", [False, True])
+def test_the_ways_to_resume_lora_exactly(save, built, tmp_path):
     model, resumed = lora_model(), lora_model()
     train(model, 3)
+    if built:
+        resumed.optimizer.build(resumed.trainable_variables)
     with no_warnings():
         save(model, tmp_path)(resumed)
         assert_go_on_alike(model, resumed)

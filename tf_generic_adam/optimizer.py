@@ -293,7 +293,8 @@ class GenericAdam(keras.optimizers.Optimizer):
         if len(store.keys()):
             # Keras loads a model's own optimizer after its layers.
             is_last = compat.path_in_file(store).split("/")[0] == "optimizer"
-            if files.load(self._memory, store, Source.MODEL_FILE if is_last else Source.FILE) == 1:
+            source = Source.MODEL_FILE if is_last else Source.WEIGHTS_FILE
+            if files.load(self._memory, store, source) == 1:
                 version_1.restore_loss_scale(self, store)
 
     def __reduce__(self) -> tuple[Any, ...]:

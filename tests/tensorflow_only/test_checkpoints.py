@@ -182,7 +182,7 @@ def test_lora(tmp_path):
     def make():
         model = small_model()
         model.layers[0].enable_lora(2)
-        model.compile(keras.optimizers.SGD(0.1, 0.9), "mse")
+        model.compile(GenericAdam(0.1), "mse")
         return model
 
     run(tmp_path, 2, make)
@@ -238,6 +238,24 @@ def other_activation():
     return model
 
 
+def other_loss():
+    model = sgd_model()
+    model.compile(model.optimizer, "mae")
+    return model
+
+
+def test_a_schedule_without_a_config(tmp_path):
+    class Halves(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.1 * 0.5 ** keras.ops.cast(step, "float32")
+
+    def make():
+        return small_model(GenericAdam(Halves()))
+
+    run(tmp_path, 1, make)
+    assert_same_run(run(tmp_path, 2, make), run(None, 2, make))
+
+
 def test_another_runs_folder_is_refused(tmp_path):
     run(tmp_path, 1)
     wider = keras.Sequential([keras.Input((4,)), keras.layers.Dense(5), keras.layers.Dense(4)])
@@ -246,6 +264,7 @@ def test_another_runs_folder_is_refused(tmp_path):
         (sgd_model(0.5), r"`learning_rate` of the optimizer is 0.5, not 0.1"),
         (small_model(keras.optimizers.SGD(0.1)), "`momentum` of the optimizer is 0.0, not 0.9"),
         (small_model("adam"), "the optimizer is 'Adam', not 'SGD'"),
+        (other_loss(), "the loss is 'mae', not 'mse'"),
         (other_activation(), "`activation` of layer . is 'relu', not 'tanh'"),
         (wider, r"weight 0 is .*\(4, 5\)', not .*\(4, 4\)"),
     ]:

@@ -183,6 +183,10 @@ def with_step(extra):
     return model
 
 
+def stateful():
+    return keras.Sequential([keras.Input((4, 1), 2), keras.layers.SimpleRNN(2, stateful=True)])
+
+
 def in_a_branch(model, data):
     bias = model.layers[0].bias
     tf.cond(data[0][0, 0] > 0, lambda: bias.assign(0 * bias), lambda: 1 * bias)
@@ -199,6 +203,8 @@ def in_a_branch(model, data):
         (lambda: dict(data=dataset().take(0)), "no batch"),
         (lambda: dict(validation_data=dataset().repeat()), "validation data never ends"),
         (lambda: dict(epochs=-1), "epochs=-1"),
+        (lambda: dict(epochs=np.ones(8)), "Targets go in `data`"),
+        (lambda: dict(model=stateful()), "`stateful=True`"),
         (lambda: dict(checkpoint_dir=__file__), "checkpoint_dir="),
         (lambda: dict(callbacks=[keras.callbacks.BackupAndRestore("x")]), "BackupAndRestore"),
         (lambda: dict(model=small_model()), "compile"),

@@ -127,14 +127,14 @@ class CheckpointContent:
         self._take = None
         # In version 1 this entry held the whole state.
         if value.startswith(_ZIP_SIGNATURE):
-            load_bytes(self._memory, value, Source.FILE)
+            load_bytes(self._memory, value, Source.CHECKPOINT)
             return
         try:
             header = Header.from_json(json.loads(value))
         except Unreadable as problem:
             self._memory.skip(problem)
             return
-        self._take = self._memory.begin_restore(header, Source.FILE)
+        self._take = self._memory.begin_restore(header, Source.CHECKPOINT)
 
     def found_other_optimizer(self) -> None:
-        load(self._memory, {}, Source.FILE)
+        load(self._memory, {}, Source.CHECKPOINT)

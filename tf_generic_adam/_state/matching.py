@@ -16,9 +16,10 @@ _LORA_ADAPTERS = ("lora_kernel_a", "lora_kernel_b", "lora_embeddings_a", "lora_e
 class Source(enum.Enum):
     # From another optimizer in memory. If it does not fit, that is an error.
     COPY = enum.auto()
-    # A file, whose weights must load even if its state does not fit.
-    FILE = enum.auto()
-    # A file whose weights have been loaded already, so that they show whose state it is.
+    # The others are files, whose weights must load even if their state does not fit.
+    CHECKPOINT = enum.auto()
+    WEIGHTS_FILE = enum.auto()
+    # A weights file whose weights have been loaded already, so that they show whose state it is.
     MODEL_FILE = enum.auto()
 
 
@@ -45,7 +46,7 @@ def match(
     reset = [
         i
         for i, theirs in pairs
-        if source is not Source.COPY
+        if source in (Source.WEIGHTS_FILE, Source.MODEL_FILE)
         and variables[i].name in _LORA_ADAPTERS
         and theirs.checksum != checksum(variables[i])
     ]

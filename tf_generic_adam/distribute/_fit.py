@@ -61,6 +61,8 @@ def fit(
         verbose: As for `model.fit`.
         **arguments: The other arguments of `model.fit`.
     """
+    if getattr(epochs, "ndim", 0):
+        _checks.refuse("epochs", type(epochs), "an integer. Targets go in `data`, as `(x, y)`")
     epochs = _checks.integer("epochs", epochs, 0)
     _check_loop("steps_per_epoch", steps_per_epoch, verbose)
     if is_evaluator():
@@ -81,9 +83,10 @@ def fit(
         )
         test = Rounds(team, "test_step", validation_data, arguments.get("validation_steps"))
         done = _epochs_done(team, checkpoints) if checkpoints else 0
+        start = max(done, arguments.get("initial_epoch", 0))
         if train.own or done >= epochs:
-            arguments["initial_epoch"] = max(done, arguments.get("initial_epoch", 0))
-        supervisor = FitSupervisor(team, train, test, given, verbose, checkpoints)
+            arguments["initial_epoch"] = start
+        supervisor = FitSupervisor(team, train, test, given, verbose, checkpoints, start)
         with _shared_out(model, train):
             model.fit(
                 train.data,

@@ -5,6 +5,7 @@ from typing import NoReturn
 import keras
 import tensorflow as tf
 
+from tf_generic_adam._compat.distribute import layers_of
 from tf_generic_adam._variables import is_overwritten
 
 
@@ -18,6 +19,15 @@ def check_model(model: keras.Model) -> None:
         refuse("a call inside `strategy.scope()`", "Call it after the `with` block.")
     if model.run_eagerly:
         refuse("`run_eagerly=True`", "Debug with `model.fit` in one process.")
+    is_shared = strategy.num_replicas_in_sync > 1 or isinstance(
+        strategy, tf.distribute.ParameterServerStrategy
+    )
+    for layer in layers_of(model) if is_shared else ():
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            refuse(
+                f"`stateful=True` in '{layer.name}', whose state is for the whole batch",
+                "Pass the state in and out with `initial_state` and `return_state`.",
+            )
     for variable in model.weights:
         if hasattr(variable.value, "variables"):
             refuse("a `variable_partitioner`", "Keras 3 finds no gradient for a sharded variable.")

@@ -21,6 +21,7 @@ def settings_of(model: keras.Model) -> Settings:
         "the number of weights": len(model.weights),
         "the number of layers": len(layers),
         "the number of optimizers": len(optimizers),
+        "the loss": ", ".join(map(_name_of, keras.tree.flatten(model.loss))),
     }
     for i, weight in enumerate(model.weights):
         kind = "trainable" if weight.trainable else "frozen"
@@ -49,6 +50,12 @@ def check_same(given: Settings, first: Settings, latest: Settings, folder: str) 
             f"{folder} holds another run: here {'; '.join(differences[:5])}. Use that run's "
             "settings, or another `checkpoint_dir`."
         )
+
+
+def _name_of(loss: Any) -> str:
+    if isinstance(loss, str):
+        return loss
+    return str(loss.__name__ if inspect.isfunction(loss) else type(loss).__name__)
 
 
 def _optimizer_settings(optimizer: keras.Optimizer, label: str) -> Settings:

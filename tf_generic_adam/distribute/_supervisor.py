@@ -85,13 +85,14 @@ class FitSupervisor(Supervisor):
         callbacks: list[Callback],
         verbose: int | str,
         checkpoints: Checkpoints | None,
+        start: int,
     ) -> None:
         histories = [c for c in callbacks if isinstance(c, keras.callbacks.History)]
         self.history = histories[-1] if histories else keras.callbacks.History()
         super().__init__(
             team, test, callbacks if histories else [*callbacks, self.history], verbose
         )
-        self._train, self._checkpoints = train, checkpoints
+        self._train, self._checkpoints, self._start = train, checkpoints, start
         self._named = _callback_state.by_name(self.callbacks)
         self._resumed = checkpoints.progress if checkpoints else None
         # Epochs before this one are only read.
@@ -125,7 +126,7 @@ class FitSupervisor(Supervisor):
         elif progress.epochs >= self.params["epochs"]:
             message = f"Nothing is left to train after {where}. Raise `epochs` to go on."
         else:
-            message = f"Resuming at epoch {progress.epochs + 1}, from {where}."
+            message = f"Resuming at epoch {self._start + 1}, from {where}."
             if own := self._train.own:
                 self._team.repeatable(lambda: own.seek(Position(*progress.position)))
         if self._team.is_chief:
