@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
-PYTEST := -m pytest -q -n 2
+PYTEST := -m pytest -q -n 2 --dist worksteal
+MARKS ?= not slow
 
-.PHONY: demo test test-jax test-torch test-oldest lint bench bench-peers saved-model
+.PHONY: demo test test-slow test-jax test-torch test-oldest lint bench bench-peers saved-model
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/lenet.py
 
 test: $(VENV)/examples,serving,test,jax.installed
-	KERAS_BACKEND=tensorflow $(BIN)/python $(PYTEST)
+	KERAS_BACKEND=tensorflow $(BIN)/python $(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/examples,serving,test,jax.installed
+	KERAS_BACKEND=tensorflow $(BIN)/python $(PYTEST) -m slow
 
 test-jax: $(VENV)/examples,serving,test,jax.installed
 	KERAS_BACKEND=jax $(BIN)/python $(PYTEST) tests
@@ -19,7 +23,7 @@ test-torch: $(VENV)/test,torch.installed
 	KERAS_BACKEND=torch OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests
 
 test-oldest: $(OLDEST)/installed
-	KERAS_BACKEND=tensorflow $(OLDEST)/bin/python $(PYTEST)
+	KERAS_BACKEND=tensorflow $(OLDEST)/bin/python $(PYTEST) -m "$(MARKS)"
 
 lint: $(VENV)/examples,serving,test,jax.installed
 	$(BIN)/ruff check .

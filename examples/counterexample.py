@@ -21,6 +21,11 @@ PERIOD, POINTS = 101, 500
 PAPER_FORM = {"epsilon": 0.0, "bias_correction": False}
 
 
+class WithinOne(keras.constraints.Constraint):
+    def __call__(self, value: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(value, -1.0, 1.0)
+
+
 def generic_adam(r: float, s: float = 0.5, numerator: float | None = None) -> GenericAdam:
     theta = PowerBeta(numerator or 0.01 + 0.99 * r**2, r)
     return GenericAdam(InversePowerDecay(5, s), beta_2=theta, **PAPER_FORM)
@@ -45,7 +50,7 @@ def runs() -> Iterator[tuple[str, str, keras.Optimizer]]:
 def path(optimizer: keras.Optimizer, stops: np.ndarray) -> np.ndarray:
     """x after each of `stops` updates."""
     x = keras.Variable(0.0, dtype="float64")
-    x.constraint = lambda value: tf.clip_by_value(value, -1.0, 1.0)
+    x.constraint = WithinOne()
     optimizer.build([x])
 
     @tf.function(jit_compile=True)

@@ -45,9 +45,9 @@ def load(model, folder, name):
     if name == "checkpoint":
         import tensorflow as tf
 
+        tf.train.Checkpoint(model=model).read(str(folder / name)).expect_partial()
         if KERAS < (3, 16):  # Which cannot read bfloat16 layers from these checkpoints.
             model.load_weights(folder / "model.weights.h5", objects_to_skip=[model.optimizer])
-        tf.train.Checkpoint(model=model).read(str(folder / name)).expect_partial()
         return model
     model.load_weights(folder / "model.weights.h5")
     if name == "optimizer.pickle":

@@ -19,6 +19,7 @@ from tf_generic_adam._state import files, stock, version_1
 from tf_generic_adam._state.matching import Source
 from tf_generic_adam._state.memory import Memory
 from tf_generic_adam._state.state import State, VariableMaker
+from tf_generic_adam._state.wrappers import loss_scalers_around
 from tf_generic_adam._types import Gradient, Tensor, Variable
 from tf_generic_adam._update import arguments, coefficients
 from tf_generic_adam._update.order import Update
@@ -222,6 +223,8 @@ class GenericAdam(keras.optimizers.Optimizer):
         """
         variables, memory = list(variables), self._memory
         arguments.check_variables(variables, memory.runtime.key)
+        if memory.runtime.replicas() > 1:
+            memory.options.must_find_overflow = bool(loss_scalers_around(memory.iterations))
         keys = [memory.runtime.key(variable) for variable in variables]
         if memory.state and keys == list(memory.positions):
             return

@@ -58,6 +58,7 @@ def assert_unbroken(folder):
     assert len((folder / "log.csv").read_text().splitlines()) == 1 + long_run.EPOCHS
 
 
+@pytest.mark.slow
 def test_killed_workers_lose_no_update_and_other_deaths_are_resumed_from(tmp_path):
     launch = start(tmp_path, "--ps=1")
     for number, task in ((4, "worker 0"), (20, "worker 1"), (23, "ps 0")):
@@ -72,6 +73,7 @@ def test_killed_workers_lose_no_update_and_other_deaths_are_resumed_from(tmp_pat
     assert_unbroken(tmp_path)
 
 
+@pytest.mark.slow
 def test_frozen_worker_among_workers_then_resume(tmp_path):
     launch = start(tmp_path, "--timeout=20").until("round 13.")
     launch.signal("worker 1", signal.SIGSTOP)
@@ -80,6 +82,7 @@ def test_frozen_worker_among_workers_then_resume(tmp_path):
     assert_unbroken(tmp_path)
 
 
+@pytest.mark.slow
 def test_frozen_worker_of_a_parameter_server(tmp_path):
     launch = start(tmp_path, "--ps=1", "--workers=1", "--timeout=20").until("round 3.")
     launch.signal("worker 0", signal.SIGSTOP)
@@ -87,6 +90,7 @@ def test_frozen_worker_of_a_parameter_server(tmp_path):
 
 
 @pytest.mark.parametrize("ps", [0, 1])
+@pytest.mark.slow
 def test_worker_that_never_starts(ps, tmp_path):
     (tmp_path / "absent.py").write_text("""import json, os, time
 if json.loads(os.environ["TF_CONFIG"])["task"] == {"type": "worker", "index": 1}:

@@ -19,23 +19,27 @@ def last_values(folder, name):
     return values
 
 
+@pytest.mark.slow
 def test_counterexample_matches_the_float64_table(tmp_path):
     run("examples/counterexample.py", f"--output_dir={tmp_path}")
     ends = list(last_values(tmp_path, "counterexample").values())
     np.testing.assert_allclose(ends[:5], [0.928, 0.919, 0.913, -0.342, -0.980], atol=5e-4)
 
 
+@pytest.mark.slow
 def test_quadratic_has_the_slope_of_the_theory(tmp_path):
     options = ["--batch_sizes=8,32,128", "--max_steps=16384", f"--output_dir={tmp_path}"]
     output = run("examples/minibatch_quadratic.py", *options).stdout
     assert -1.15 < float(output.partition("fitted slope: ")[2].split()[0]) < -0.85
 
 
+@pytest.mark.slow
 def test_lenet_with_every_schedule(tmp_path):
     run("examples/schedules_on_images.py", "--epochs=1", "--limit=128", f"--output_dir={tmp_path}")
     assert len(last_values(tmp_path, "lenet")) == 3 * 8
 
 
+@pytest.mark.slow
 def test_resnet_on_mock_cifar100(tmp_path):
     program = """import runpy, sys
 sys.path.insert(0, "examples")
@@ -50,6 +54,7 @@ with tfds.testing.mock_data(num_examples=8):
     assert last_values(tmp_path, "resnet18")["training loss", "r=1"] > 3  # log 100 is 4.6.
 
 
+@pytest.mark.slow
 def test_parameter_server_workers_give_the_curve_of_one_process(tmp_path):
     script = [ROOT / "examples/minibatch_lenet.py", "--steps=10", "--batch_sizes=16"]
     script += ["--optimizers=sgd", f"--output_dir={tmp_path}", "--append"]
@@ -64,6 +69,7 @@ def test_distributed_example_exports_once(tmp_path):
     assert "[worker 0] test accuracy: 0." in launch.finish() and os.listdir(tmp_path) == ["1"]
 
 
+@pytest.mark.slow
 def test_language_model(tmp_path):
     options = [
         "--steps=10",

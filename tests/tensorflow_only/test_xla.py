@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from tf_generic_adam import GenericAdam
 from tf_generic_adam._backend import BackendRuntime, tensorflow_walks
+from tf_generic_adam._compat.versions import at_least
 from tf_generic_adam._update import rule
 
 
@@ -39,8 +41,11 @@ def test_xla_runs_the_update(way, jit_compile, strategy, tmp_path):
         else:
             train(model, 1)
 
-    # Only XLA's compiler makes fusions.
-    assert any(name.endswith("_fusion") for name in kernels_run(action, tmp_path)) == jit_compile
+    names = kernels_run(action, tmp_path)
+    # Nothing but the rule takes an absolute value, and XLA fuses that away.
+    assert any(re.search(": ?Abs$", name) for name in names) != jit_compile
+    if at_least(tf.__version__, 2, 22):  # Whose profiler also records the fusions.
+        assert any(name.endswith("_fusion") for name in names) == jit_compile
 
 
 @pytest.fixture
@@ -103,7 +108,7 @@ def test_optimizers_outlive_each_other():
     for _ in range(2):
         model = small_model(keras.optimizers.LossScaleOptimizer(GenericAdam(skip_nonfinite=True)))
         train(model, 1)
-        assert int(model.optimizer.iterations) == 1
+        assert int(model.optimizer.inner_optimizer.iterations) == 1
         del model
         gc.collect()
 

@@ -69,8 +69,8 @@ class Options:
         self.settings = settings
         self.selection = Selection()
         self.is_built = self.is_traced = False
-        # Keras' wrappers show themselves by setting `loss_scale_factor`.
-        self.is_wrapped = False
+        # Keras' `LossScaleOptimizer` looks for overflow on the first replica only.
+        self.must_find_overflow = False
         # A run that was loaded may go on at a number although it had a schedule.
         self.is_resumed = False
         self._runtime, self._new_variable = runtime, new_variable
@@ -137,7 +137,6 @@ class Options:
             self._replace(name, value)
         if is_number:
             self.assign_numbers(self.assigned_numbers() | {name: value})
-        self.is_wrapped |= name == "loss_scale_factor"
 
     def set_rate(self, value: Any) -> None:
         if value is self.rate_source:

@@ -173,9 +173,12 @@ class Memory:
 
     def skip(self, problem: object) -> None:
         """Leaves a saved state aside."""
-        if self.options.is_wrapped and self.state:
-            # A wrapper with as many variables has assigned it by position already.
+        if self.state:
+            # A wrapper with as many variables may have assigned it by position already.
             self.reset()
+        self._warn_skipped(problem)
+
+    def _warn_skipped(self, problem: object) -> None:
         message = f"Skipping the saved state for optimizer '{self.name}': {problem}."
         warnings.warn(message, stacklevel=5)
 
@@ -210,11 +213,12 @@ class Memory:
             return True
         if any(rates.same(ours, rate) for rate in [*scalars.first_rates, scalars.learning_rate]):
             return True
-        if self._unbound or int(to_array(self.iterations)) or self.options.is_wrapped:
+        # Numbers that were assigned to an optimizer that has no state yet stay.
+        if self._unbound or self.state:
             self.reset()
         if header.weights is not None:
             old, new = rates.describe(scalars.first_rates[0]), rates.describe(ours)
-            self.skip(
+            self._warn_skipped(
                 f"that run had learning_rate={old} and this one has {new}, so it starts afresh "
                 "from the loaded weights. To keep the moments and the step, construct the "
                 "optimizer with the old rate, load, and then assign `optimizer.learning_rate`"

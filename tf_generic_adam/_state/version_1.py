@@ -1,7 +1,6 @@
 """Reads format version 1, in which each variable had entries of its own."""
 
 import functools
-import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from tf_generic_adam._state.saved import (
 from tf_generic_adam._state.slots import Slots, Storage, WeightSpec
 from tf_generic_adam._state.state import keys_of
 from tf_generic_adam._state.transfer import Lazy, Unpacked, packed
+from tf_generic_adam._state.wrappers import loss_scalers_around
 
 _NAMES = Slots(
     momentum="momentum",
@@ -105,15 +105,13 @@ def restore_loss_scale(optimizer: keras.Optimizer, store: Any) -> None:
     """Loads the `LossScaleOptimizer` around `optimizer`, whose own entries are `store`.
 
     The wrapper loads by position, and gives up since version 1 had another number of variables.
-    Its inner optimizer has no reference to it.
     """
     parent, _, name = path_in_file(store).rpartition("/")
     if name != "inner_optimizer" or read_header(store)["variables"] is None:
         return
-    for wrapper in gc.get_objects():
-        is_wrapper = type(wrapper) is keras.optimizers.LossScaleOptimizer
-        if is_wrapper and wrapper.built and wrapper.inner_optimizer is optimizer:
-            saved = store.h5_file[parent]["vars"]
-            # The wrapper's own variables come first.
-            for i, variable in enumerate(wrapper.variables[: -len(optimizer.variables)]):
-                variable.assign(saved[str(i)][()])
+    saved = store.h5_file[parent]["vars"]
+    for wrapper in loss_scalers_around(optimizer.iterations):
+        # The wrapper's own variables come first.
+        own = wrapper.variables[: -len(optimizer.variables)] if wrapper.built else []
+        for i, variable in enumerate(own):
+            variable.assign(saved[str(i)][()])

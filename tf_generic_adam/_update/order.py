@@ -120,9 +120,7 @@ class Update:
 
     @property
     def _skips_nonfinite(self) -> bool:
-        # Keras' `LossScaleOptimizer` looks for overflow on the first replica only.
-        is_half_checked = self.options.is_wrapped and self.runtime.replicas() > 1
-        return self.settings.skip_nonfinite or is_half_checked
+        return self.settings.skip_nonfinite or self.options.must_find_overflow
 
     def _norms(self, batch: Batch) -> Tensor | None:
         if not (self._skips_nonfinite or self.settings.clipnorm or self.settings.global_clipnorm):
