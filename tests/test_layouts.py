@@ -28,7 +28,7 @@ for state_dtype, slots, tolerance in ((None, 2, 1e-6), ("int8", 1, 1e-3)):
     alone = trained(state_dtype)
     mesh = distribution.DeviceMesh((1, 2), ["batch", "model"], distribution.list_devices())
     layouts = distribution.LayoutMap(mesh)
-    layouts["(wide|narrow)/kernel"] = (None, "model")
+    layouts[".*(wide|narrow)/kernel"] = (None, "model")
     distribution.set_distribution(distribution.ModelParallel(layout_map=layouts))
     sharded = trained(state_dtype)
     state = [v.value for v in sharded.optimizer.variables if v.name.count("wide_kernel")]

@@ -257,6 +257,6 @@ def test_zeroing_the_variables_drops_a_state_that_waits_for_build(tmp_path):
     with pytest.raises(ValueError, match="must already be built"):
         loaded.optimizer.get_weights()
     for variable in loaded.optimizer.variables:
-        variable.assign(keras.ops.zeros_like(variable))
+        variable.assign(keras.ops.zeros(variable.shape))
     loaded.optimizer.learning_rate = 0.1
     assert_go_on_alike(loaded, control)
