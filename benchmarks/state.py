@@ -22,8 +22,8 @@ OPTIMIZERS: dict[str, Callable[[], keras.Optimizer]] = {
     "Ours, bfloat16": lambda: GenericAdam(state_dtype="bfloat16"),
     "Ours, int8": lambda: GenericAdam(state_dtype="int8"),
 }
-# 100M weights, in variables of 25 MB.
-LAYERS, WIDTH = 16, 2500
+# 100M weights, in variables of 67 MB.
+LAYERS, WIDTH = 6, 4096
 
 
 def table() -> Iterator[Row]:
@@ -73,9 +73,10 @@ def _files(make: Callable[[], keras.Optimizer]) -> Row:
 
 def _search(make: Callable[[], keras.Optimizer]) -> Row:
     def trials() -> None:
-        for _ in range(200):
+        for trial in range(200):
             tf.function(keras_update(make(), [(256, 256), (256,), (256, 10), (10,)]))()
-            gc.collect()
+            if trial % 10 == 0:
+                gc.collect()
 
     return {"200 optimizers, one after another": _cost(trials)}
 

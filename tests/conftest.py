@@ -10,6 +10,8 @@ import pytest  # noqa: E402
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
 
+    # As on one core, so that a lone large variable goes by tiles on any machine.
+    tf.config.threading.set_intra_op_parallelism_threads(1)
     # Two devices, for `MirroredStrategy`.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

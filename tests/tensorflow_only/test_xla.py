@@ -13,6 +13,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from tf_generic_adam import GenericAdam
 from tf_generic_adam._backend import BackendRuntime, tensorflow_walks
+from tf_generic_adam._backend.runtime import at_once
 from tf_generic_adam._compat.versions import at_least
 from tf_generic_adam._update import rule
 
@@ -73,7 +74,7 @@ def test_new_steps_settings_and_optimizers_need_no_new_trace(lazy, traces):
 
 @pytest.mark.parametrize(
     "threads, sizes, tiled",
-    [(2, [9], [True]), (64, [9], [False]), (64, [1] * 40, [True] * 40), (8, [1, 1, 9], [1, 1, 0])],
+    [(1, [9], [True]), (64, [9], [False]), (64, [1] * 40, [True] * 40), (8, [1, 1, 9], [1, 1, 0])],
 )
 def test_tiles_leave_no_cores_idle(threads, sizes, tiled, monkeypatch):
     """Tiles use one core for a variable, so one that is much of the work is left whole."""
@@ -92,9 +93,10 @@ def test_every_walk_gives_the_same(way, state_dtype, monkeypatch):
             optimizer.apply([tf.random.stateless_normal((181, 191), [seed, 0])], weights)
         return value(weights[0])
 
+    monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 1)
     usual = run()
     if way == "whole":
-        monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 64)
+        monkeypatch.setattr(BackendRuntime, "walk", lambda *_: at_once)
     else:
         monkeypatch.setattr(tensorflow_walks, "as_one_kernel", lambda loop, inputs: loop(inputs))
         monkeypatch.setattr(

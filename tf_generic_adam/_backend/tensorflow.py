@@ -29,7 +29,8 @@ from tf_generic_adam._types import Gradient, Rows, Tensor, Variable
 from tf_generic_adam._variables import is_overwritten, path_of, working_dtype
 
 # Tiles use one core for a variable, and are as quick as about this many cores without them.
-CORES_THAT_TILES_REPLACE = 2
+# Older releases do not update a whole variable in place.
+CORES_THAT_TILES_REPLACE = 1.5 if CAN_BE_ONE_KERNEL else 2
 
 
 def _has_plugin_gpu() -> bool:

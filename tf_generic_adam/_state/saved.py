@@ -18,7 +18,7 @@ from tf_generic_adam._state.layout import Layout, Read
 from tf_generic_adam._state.rates import RateRecord
 from tf_generic_adam._state.slots import Storage, WeightSpec
 from tf_generic_adam._types import Variable
-from tf_generic_adam._variables import to_array
+from tf_generic_adam._variables import dtype_of
 
 VERSION = 2
 HEADER = "generic_adam"
@@ -128,4 +128,6 @@ def restored(entry: Any) -> np.ndarray:
 
 
 def checksum(variable: Variable) -> int:
-    return zlib.crc32(to_array(variable).reshape(-1).view(np.uint8).data)
+    # `to_array` would copy it twice.
+    values = np.asarray(variable.numpy(), dtype_of(variable))
+    return zlib.crc32(values.reshape(-1).view(np.uint8).data)

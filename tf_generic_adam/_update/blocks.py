@@ -103,7 +103,10 @@ class Blocks(NamedTuple):
         # The other kernels have one loop anyway.
         if kernel is not kernels.step or block.sizes[0] < SMALL:
             return at_once
-        return self.runtime.walk(weight, block.sizes[0] / self.state.layout.values, jit)
+        # Narrow moments go by tiles however large they are, so that no float32 copy arises.
+        is_narrow = self.state.slots[block].momentum_and_velocity is not None
+        share = 0.0 if is_narrow else block.sizes[0] / self.state.layout.values
+        return self.runtime.walk(weight, share, jit)
 
 
 @functools.cache
