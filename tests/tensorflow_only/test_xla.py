@@ -74,7 +74,7 @@ def test_new_steps_settings_and_optimizers_need_no_new_trace(lazy, traces):
 
 @pytest.mark.parametrize(
     "threads, sizes, tiled",
-    [(1, [9], [True]), (64, [9], [False]), (64, [1] * 40, [True] * 40), (8, [1, 1, 9], [1, 1, 0])],
+    [(1, [9], [True]), (64, [9], [False]), (64, [1] * 50, [True] * 50), (8, [1, 1, 9], [1, 1, 0])],
 )
 def test_tiles_leave_no_cores_idle(threads, sizes, tiled, monkeypatch):
     """Tiles use one core for a variable, so one that is much of the work is left whole."""
