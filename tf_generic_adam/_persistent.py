@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tf_generic_adam._state import files
-from tf_generic_adam._state.matching import Source
+from tf_generic_adam._serialization import files
+from tf_generic_adam._serialization.matching import Source
 
 
 def _rebuild(cls: Any, config: dict[str, Any], state: bytes) -> object:
     optimizer = cls.from_config(config)
-    files.load_bytes(optimizer._memory, state, Source.COPY)
+    files.load_bytes(optimizer._state, state, Source.COPY)
     return optimizer

@@ -7,7 +7,7 @@ import keras
 import ml_dtypes
 import numpy as np
 
-from tf_generic_adam._types import Shape, Variable
+from tf_generic_adam._types import HasDtype, Shape, Tensor, Variable
 
 WEIGHT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -20,7 +20,7 @@ def shape_of(variable: Variable) -> Shape:
     return tuple(variable.shape)
 
 
-def dtype_of(variable: Variable) -> str:
+def dtype_of(variable: HasDtype) -> str:
     return _name_of(variable.dtype)
 
 
@@ -29,7 +29,7 @@ def _name_of(dtype: Hashable) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
-def to_array(value: Variable) -> np.ndarray:
+def to_array(value: Variable | Tensor | np.ndarray) -> np.ndarray:
     """A copy of a variable, a tensor or an array, in its own dtype."""
     if isinstance(value, np.ndarray | np.generic):
         return np.array(value)
@@ -41,7 +41,7 @@ def largest(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtype).max)
 
 
-def working_dtype(*variables: Variable) -> str:
+def working_dtype(*variables: HasDtype) -> str:
     """The dtype in which to compute with them."""
     return "float64" if "float64" in map(dtype_of, variables) else "float32"
 

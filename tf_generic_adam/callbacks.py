@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from tf_generic_adam import _checks
-from tf_generic_adam._state.memory import Memory
+from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._variables import to_array
 from tf_generic_adam.convergence._sequences import sequences_of, unwrap
 from tf_generic_adam.optimizer import GenericAdam
@@ -42,15 +42,15 @@ class AdamMonitor(keras.callbacks.Callback):
         rate, one_minus_theta = float(alpha.values(t)[0]), float(theta.complements(t)[0])
         logs.update(alpha=rate, beta=float(beta.values(t)[0]), theta=1 - one_minus_theta)
         logs["chi"] = rate / one_minus_theta**0.5
-        logs.update(_step_sizes(optimizer._memory, rate))
+        logs.update(_step_sizes(optimizer._state, rate))
         logs["skipped_updates"] = int(to_array(optimizer.skipped_updates))
 
 
-def _step_sizes(memory: Memory, rate: float) -> dict[str, float]:
+def _step_sizes(state: OptimizerState, rate: float) -> dict[str, float]:
     least, greatest, total, count = math.inf, -math.inf, 0.0, 0
-    for position, factor in enumerate(memory.options.selection.rate_factors):
-        assert memory.state is not None
-        _, root, max_root = memory.state.moments(position)
+    for position, factor in enumerate(state.options.selection.rate_factors):
+        assert state.slot_variables is not None
+        _, root, max_root = state.slot_variables.moments(position)
         if root is None:
             continue
         values = to_array(root if max_root is None else max_root)

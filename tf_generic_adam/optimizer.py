@@ -15,14 +15,13 @@ from tf_generic_adam._compat import checkpoint
 from tf_generic_adam._compat import optimizer as compat
 from tf_generic_adam._options import settings
 from tf_generic_adam._options.options import Options, refuse_foreign_name
-from tf_generic_adam._state import files, stock, version_1
-from tf_generic_adam._state.matching import Source
-from tf_generic_adam._state.memory import Memory
-from tf_generic_adam._state.state import State, VariableMaker
-from tf_generic_adam._state.wrappers import loss_scalers_around
+from tf_generic_adam._serialization import files, stock, version_1
+from tf_generic_adam._serialization.matching import Source
+from tf_generic_adam._state.optimizer_state import OptimizerState
+from tf_generic_adam._state.slot_variables import SlotVariables, VariableMaker
 from tf_generic_adam._types import Gradient, Tensor, Variable
 from tf_generic_adam._update import arguments, coefficients
-from tf_generic_adam._update.order import Update
+from tf_generic_adam._update.update import Update
 from tf_generic_adam._variables import is_overwritten, path_of, to_array, working_dtype
 
 
@@ -120,8 +119,10 @@ class GenericAdam(keras.optimizers.Optimizer):
             super().__init__(learning_rate=float, name=name or "generic_adam", **kwargs)
             new_variable = VariableMaker(self.name, runtime)
             options = Options(checked, runtime, new_variable)
-            self._memory = Memory(self.name, options, runtime, new_variable, super().variables[0])
-        self._checkpoint_entries = checkpoint.Entries(files.CheckpointContent(self._memory))
+            self._state = OptimizerState(
+                self.name, options, runtime, new_variable, super().variables[0]
+            )
+        self._checkpoint_entries = checkpoint.Entries(files.CheckpointContent(self._state))
         self._has_checked_lazy = False
         compat.set_rate_source(self, options.rate_source)
 
@@ -137,10 +138,10 @@ class GenericAdam(keras.optimizers.Optimizer):
         1
         """
         optimizer = cls(**stock.arguments_of(stock_optimizer))
-        memory, weights = optimizer._memory, compat.weights_of(stock_optimizer)
+        state, weights = optimizer._state, compat.weights_of(stock_optimizer)
         excluded = [not compat.decays(stock_optimizer, weight) for weight in weights]
-        memory.options.selection.exclude_by_position(weights, excluded)
-        memory.restore(stock.state_of(stock_optimizer, memory.options.settings), Source.COPY)
+        state.options.selection.exclude_by_position(weights, excluded)
+        state.restore(stock.state_of(stock_optimizer, state.options.settings), Source.COPY)
         return optimizer
 
     # Updating
@@ -170,37 +171,43 @@ class GenericAdam(keras.optimizers.Optimizer):
         grads: list[Any],
         variables: list[Variable],
     ) -> None:
-        memory = self._memory
-        arguments.check_variables(variables, memory.runtime.key)
-        gradients = arguments.convert(grads, variables, memory.runtime)
+        state = self._state
+        arguments.check_variables(variables, state.runtime.key)
+        gradients = arguments.convert(grads, variables, state.runtime)
         if not self.built:
             self.build(variables)
         positions = [self._position(variable) for variable in variables]
-        if memory.options.settings.lazy and not self._has_checked_lazy:
+        if state.options.settings.lazy and not self._has_checked_lazy:
             self._has_checked_lazy = True
             if message := arguments.why_not_lazy(gradients, variables):
                 warnings.warn(message, stacklevel=3)
-        memory.options.is_traced |= memory.runtime.is_tracing(memory.iterations)
+        state.options.is_traced |= state.runtime.is_tracing(state.iterations)
+        # Keras' `LossScaleOptimizer` looks for overflow on the first replica only.
+        may_overflow = state.runtime.replicas() > 1 and bool(compat.calling_loss_scaler(self))
 
         def update(runtime: Runtime, summed: Sequence[Gradient]) -> None:
             by_position = dict(zip(positions, summed, strict=True))
-            action(Update(memory, runtime), [by_position.get(i) for i in memory.positions.values()])
+            in_order = [by_position.get(i) for i in state.positions.values()]
+            action(Update(state, runtime, may_overflow), in_order)
 
-        memory.runtime.on_each_copy(update, gradients, variables)
+        state.runtime.on_each_copy(update, gradients, variables)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """With `use_ema`, sets the variables to their moving averages. `fit` calls it last.
 
         It also raises what a compiled step could not: that a beta's schedule has left its range.
         """
-        memory, runtime = self._memory, self._memory.runtime
-        if memory.state is None:
+        state, runtime = self._state, self._state.runtime
+        if state.slot_variables is None:
             return
-        if not runtime.is_tracing(memory.iterations):
-            memory.check_no_update_was_lost()
-            coefficients.raise_if_stuck(memory)
-        if memory.options.settings.use_ema:
-            has_started, averages = memory.state.has_started(runtime), memory.state.averages
+        if not runtime.is_tracing(state.iterations):
+            state.check_no_update_was_lost()
+            coefficients.raise_if_stuck(state)
+        if state.options.settings.use_ema:
+            has_started, averages = (
+                state.slot_variables.has_started(runtime),
+                state.slot_variables.averages,
+            )
             for variable in var_list:
                 if (average := averages[self._position(variable)]) is not None:
                     choices = runtime.read(average), runtime.read(variable)
@@ -221,19 +228,19 @@ class GenericAdam(keras.optimizers.Optimizer):
         >>> [float(optimizer.moments(each)[0]) for each in (x, y)]
         [0.5, 0.0]
         """
-        variables, memory = list(variables), self._memory
-        arguments.check_variables(variables, memory.runtime.key)
-        if memory.runtime.replicas() > 1:
-            memory.options.must_find_overflow = bool(loss_scalers_around(memory.iterations))
-        keys = [memory.runtime.key(variable) for variable in variables]
-        if memory.state and keys == list(memory.positions):
+        variables, state = list(variables), self._state
+        arguments.check_variables(variables, state.runtime.key)
+        keys = [state.runtime.key(variable) for variable in variables]
+        if state.slot_variables and keys == list(state.positions):
             return
-        with memory.runtime.outside_trace():
+        with state.runtime.outside_trace():
             for variable in variables:
-                memory.runtime.check_placement(variable)
-            state = memory.build(variables)
-        use_ema = memory.options.settings.use_ema
-        compat.show_variables(self, state.weights, state.averages if use_ema else None)
+                state.runtime.check_placement(variable)
+            slot_variables = state.build(variables)
+        use_ema = state.options.settings.use_ema
+        compat.show_variables(
+            self, slot_variables.weights, slot_variables.averages if use_ema else None
+        )
         self.built = True
 
     def reset(self) -> None:
@@ -247,7 +254,7 @@ class GenericAdam(keras.optimizers.Optimizer):
         >>> float(optimizer.learning_rate.numpy())
         0.5
         """
-        self._memory.reset()
+        self._state.reset()
 
     def moments(self, variable: Variable) -> tuple[Tensor, Tensor]:
         """m and v, as tensors of the variable's shape, however they are stored.
@@ -257,68 +264,68 @@ class GenericAdam(keras.optimizers.Optimizer):
         >>> [float(moment) for moment in optimizer.moments(x)]
         [2.0, 4.0]
         """
-        state, position = self._built_state("moments"), self._position(variable)
+        slot_variables, position = self._built_state("moments"), self._position(variable)
         if is_overwritten(variable):
             _checks.refuse("variable", variable, "one that is not overwritten with its gradient")
-        momentum, root, _ = state.moments(position)
+        momentum, root, _ = slot_variables.moments(position)
         dtype = working_dtype(variable, root)
         return xp.cast(momentum, dtype) * 1.0, xp.cast(root, dtype) * xp.cast(root, dtype)
 
     @property
     def iterations(self) -> Variable:
         """The number of updates so far. Dropped updates and accumulating calls do not count."""
-        return self._memory.iterations
+        return self._state.iterations
 
     @property
     def skipped_updates(self) -> Variable:
         """The number of updates that were dropped."""
-        return self._memory.skipped_updates
+        return self._state.skipped_updates
 
     @property
     def variables(self) -> list[Variable]:
         """The counters, the assigned numbers and the slots. Small variables share theirs."""
-        return self._memory.variables
+        return self._state.variables
 
     def get_weights(self) -> list[np.ndarray]:
         """The values of `variables`, as `set_weights` takes them."""
         self._built_state("get_weights")
-        self._memory.check_no_update_was_lost()
+        self._state.check_no_update_was_lost()
         return [to_array(variable) for variable in self.variables]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Sets the state to another `GenericAdam`'s `get_weights()`, or raises."""
-        files.load_list(self._memory, weights)
+        files.load_list(self._state, weights)
 
     def save_own_variables(self, store: compat.Store) -> None:
-        self._memory.snapshot().write(store)
+        self._state.snapshot().write(store)
 
     def load_own_variables(self, store: compat.Store) -> None:
         if len(store.keys()):
             # Keras loads a model's own optimizer after its layers.
             is_last = compat.path_in_file(store).split("/")[0] == "optimizer"
             source = Source.MODEL_FILE if is_last else Source.WEIGHTS_FILE
-            if files.load(self._memory, store, source) == 1:
+            if files.load(self._state, store, source) == 1:
                 version_1.restore_loss_scale(self, store)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _persistent._rebuild, (type(self), self._arguments(), files.to_bytes(self._memory))
+        return _persistent._rebuild, (type(self), self._arguments(), files.to_bytes(self._state))
 
     def _position(self, variable: Variable) -> int:
-        if (key := self._memory.runtime.key(variable)) not in self._memory.positions:
+        if (key := self._state.runtime.key(variable)) not in self._state.positions:
             raise ValueError(
                 f"Unknown variable: '{path_of(variable)}'. The optimizer was built on other "
                 "variables. Call `optimizer.build(variables)` with all that are to be trained "
                 "now: those that it knows keep their state."
             )
-        return self._memory.positions[key]
+        return self._state.positions[key]
 
-    def _built_state(self, method: str) -> State:
-        if self._memory.state is None:
+    def _built_state(self, method: str) -> SlotVariables:
+        if self._state.slot_variables is None:
             raise ValueError(
                 f"For this call of `{method}`, the optimizer must already be built. Call "
                 "`optimizer.build(trainable_variables)` first."
             )
-        return self._memory.state
+        return self._state.slot_variables
 
     # Settings
 
@@ -329,15 +336,15 @@ class GenericAdam(keras.optimizers.Optimizer):
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
-        self._memory.options.set_rate(value)
-        compat.set_rate_source(self, self._memory.options.rate_source)
+        self._state.options.set_rate(value)
+        compat.set_rate_source(self, self._state.options.rate_source)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_constructed = "_memory" in vars(self)
+        is_constructed = "_state" in vars(self)
         if name in _PLAIN_SETTINGS:
             # Before that, Keras' constructor assigns its defaults.
             if is_constructed:
-                self._memory.options.set(name, value)
+                self._state.options.set(name, value)
             return
         is_new = name not in vars(self) and not hasattr(type(self), name)
         if is_constructed and is_new and not name.startswith("_"):
@@ -357,11 +364,11 @@ class GenericAdam(keras.optimizers.Optimizer):
                 "`exclude_from_weight_decay()` can only be configured before the optimizer is "
                 "built. Call it before the first update, or on a new optimizer."
             )
-        self._memory.options.selection.exclude(var_list, var_names)
+        self._state.options.selection.exclude(var_list, var_names)
 
     def _arguments(self) -> dict[str, Any]:
         """The config, with schedules as objects."""
-        options = self._memory.options
+        options = self._state.options
         selection = options.selection.get_config()
         config = {"name": self.name} | options.current().as_arguments()
         return config | ({"selection": selection} if selection else {})
@@ -375,12 +382,12 @@ class GenericAdam(keras.optimizers.Optimizer):
         selection = given.pop("selection", None)
         optimizer = cls(**given)
         if selection:
-            optimizer._memory.options.selection.set_config(selection)
+            optimizer._state.options.selection.set_config(selection)
         return optimizer
 
 
 def _reading(name: str) -> property:
-    return property(lambda optimizer: optimizer._memory.options.get(name))
+    return property(lambda optimizer: optimizer._state.options.get(name))
 
 
 # Each of these reads as an attribute, and is assigned through `__setattr__`.

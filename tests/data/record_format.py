@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from helpers import everything, small_model, train, value
 
-from tf_generic_adam._state.saved import VERSION
+from tf_generic_adam._serialization.saved import VERSION
 
 for dtype in ("float32", "bfloat16", "int8"):
     folder = pathlib.Path(__file__).with_name(f"format_{VERSION}") / dtype

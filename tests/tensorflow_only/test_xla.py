@@ -12,7 +12,7 @@ from helpers import small_model, train, value, variables
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from tf_generic_adam import GenericAdam
-from tf_generic_adam._backend import BackendRuntime, tensorflow_walks
+from tf_generic_adam._backend import BackendRuntime, tensorflow_tiling
 from tf_generic_adam._backend.runtime import at_once
 from tf_generic_adam._compat.versions import at_least
 from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL
@@ -81,11 +81,11 @@ def test_tiles_leave_no_cores_idle(threads, sizes, tiled, monkeypatch):
     """Tiles use one core for a variable, so one that is much of the work is left whole."""
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: threads)
     runtime, weight = BackendRuntime(), tf.Variable(0.0)
-    walks = [runtime.walk(weight, size / sum(sizes), jit=True) for size in sizes]
+    walks = [runtime.tiling(weight, size / sum(sizes), jit=True) for size in sizes]
     expected = [bool(each) and CAN_BE_ONE_KERNEL for each in tiled]
-    assert [walk is tensorflow_walks.in_tiles for walk in walks] == expected
+    assert [walk is tensorflow_tiling.in_tiles for walk in walks] == expected
     # Narrow moments ask with the share 0, and get tiles on every version.
-    assert runtime.walk(weight, 0.0, jit=True) is tensorflow_walks.in_tiles
+    assert runtime.tiling(weight, 0.0, jit=True) is tensorflow_tiling.in_tiles
 
 
 @pytest.mark.parametrize("way", ["whole", "tiles without the hint"])
@@ -100,11 +100,11 @@ def test_every_walk_gives_the_same(way, state_dtype, monkeypatch):
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 1)
     usual = run()
     if way == "whole":
-        monkeypatch.setattr(BackendRuntime, "walk", lambda *_: at_once)
+        monkeypatch.setattr(BackendRuntime, "tiling", lambda *_: at_once)
     else:
-        monkeypatch.setattr(tensorflow_walks, "as_one_kernel", lambda loop, inputs: loop(inputs))
+        monkeypatch.setattr(tensorflow_tiling, "as_one_kernel", lambda loop, inputs: loop(inputs))
         monkeypatch.setattr(
-            tensorflow_walks, "in_tiles", functools.partial(tensorflow_walks.in_tiles)
+            tensorflow_tiling, "in_tiles", functools.partial(tensorflow_tiling.in_tiles)
         )
     # In 8 bits, a last digit now and then decides a rounding.
     assert np.mean(np.abs(run() - usual) > 2e-7) <= (1e-3 if state_dtype else 0)

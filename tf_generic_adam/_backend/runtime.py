@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 # Gives new values for some entries of a record, and None for the others.
 Elementwise: TypeAlias = Callable[[Record, Operands], Record]
 # Applies such a function to whole arrays: all at once, tile by tile, or to `operands.rows`.
-Walk: TypeAlias = Callable[[Elementwise[Any], Any, Operands], Any]
+Tiling: TypeAlias = Callable[[Elementwise[Any], Any, Operands], Any]
 
 
 def at_once(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
@@ -145,11 +145,11 @@ class Runtime:
         """Whether XLA can compile for the variable's device."""
         return False
 
-    def walk(self, variable: Variable, share: float, jit: bool) -> Walk:
+    def tiling(self, variable: Variable, share: float, jit: bool) -> Tiling:
         """The quickest way over a large variable, which holds `share` of all values."""
         return at_once
 
-    def walk_over_rows(self, variable: Variable, jit: bool) -> Walk:
+    def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
         raise NotImplementedError("This backend has no sparse gradients.")
 
     def run(self, kernel: Callable[..., Record], record: Record, *args: Any, jit: bool) -> Record:

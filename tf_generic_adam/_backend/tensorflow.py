@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam._backend import tensorflow_walks as walks
+from tf_generic_adam._backend import tensorflow_tiling as tiling
 from tf_generic_adam._backend.arrays import Arrays
 from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_replicas
 from tf_generic_adam._backend.runtime import (
@@ -21,7 +21,7 @@ from tf_generic_adam._backend.runtime import (
     Function,
     Record,
     Runtime,
-    Walk,
+    Tiling,
     at_once,
     map_record,
 )
@@ -296,15 +296,15 @@ class BackendRuntime(Runtime):
         is_native = self.is_on_cpu(variable) or not _has_plugin_gpu()
         return is_native and bool(tf.test.is_built_with_xla())
 
-    def walk(self, variable: Variable, share: float, jit: bool) -> Walk:
+    def tiling(self, variable: Variable, share: float, jit: bool) -> Tiling:
         threads = tf.config.threading.get_intra_op_parallelism_threads() or os.cpu_count() or 1
         leaves_cores_idle = share * threads > CORES_THAT_TILES_REPLACE
         pays = jit and self.is_on_cpu(variable) and not leaves_cores_idle
-        return walks.in_tiles if pays else at_once
+        return tiling.in_tiles if pays else at_once
 
-    def walk_over_rows(self, variable: Variable, jit: bool) -> Walk:
+    def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
         pays = jit and self.is_on_cpu(variable) and CAN_BE_ONE_KERNEL
-        return walks.row_by_row if pays else walks.gathered_rows
+        return tiling.row_by_row if pays else tiling.gathered_rows
 
     def run(self, kernel: Callable[..., Record], record: Record, *args: Any, jit: bool) -> Record:
         if not jit:

@@ -14,7 +14,7 @@ from tf_generic_adam._backend.runtime import (
     Operands,
     Record,
     Runtime,
-    Walk,
+    Tiling,
     at_once,
     map_record,
 )
@@ -160,11 +160,11 @@ class BackendRuntime(Runtime):
     def is_on_cpu(self, variable: Variable) -> bool:
         return bool(variable.value.is_cpu)
 
-    def walk(self, variable: Variable, share: float, jit: bool) -> Walk:
+    def tiling(self, variable: Variable, share: float, jit: bool) -> Tiling:
         value = variable.value
         can_overwrite = value.is_contiguous() and not in_stateless_scope()
         is_eager_cpu = self.is_on_cpu(variable) and not torch.compiler.is_compiling()
         return _in_tiles if can_overwrite and is_eager_cpu else at_once
 
-    def walk_over_rows(self, variable: Variable, jit: bool) -> Walk:
+    def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
         return _over_rows

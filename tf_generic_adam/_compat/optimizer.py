@@ -1,5 +1,6 @@
 """The private names of Keras that the optimizer relies on."""
 
+import traceback
 from collections.abc import Mapping, MutableMapping
 from typing import Any, TypeAlias
 
@@ -45,6 +46,20 @@ def weights_of(optimizer: keras.Optimizer) -> list[Variable]:
 
 def decays(optimizer: keras.Optimizer, variable: Variable) -> bool:
     return bool(optimizer._use_weight_decay(variable))
+
+
+def calling_loss_scaler(optimizer: keras.Optimizer) -> keras.optimizers.LossScaleOptimizer | None:
+    """The `LossScaleOptimizer` around `optimizer`, if Keras is now updating or loading through it.
+
+    Keras gives the inner optimizer no reference to its wrapper, so this looks up the call stack.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name.endswith(("_stateful_handle_finite_grads", "_load_state")):
+            caller = frame.f_locals.get("self", frame.f_locals.get("saveable"))
+            is_scaler = isinstance(caller, keras.optimizers.LossScaleOptimizer)
+            if is_scaler and caller.inner_optimizer is optimizer:
+                return caller
+    return None
 
 
 def layout_arguments(variable: Variable) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _FOREIGN_NAMES = {
 }
 
 
-class LiveNumbers(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The settings that a compiled step reads from a variable, so that they can always change.
 
     A number that may lie close to 1 keeps its digits as its distance from 1.
@@ -40,11 +40,11 @@ class LiveNumbers(NamedTuple):
     one_minus_ema_momentum: Tensor
 
 
-LIVE = tuple(field.removeprefix("one_minus_") for field in LiveNumbers._fields)
+LIVE = tuple(field.removeprefix("one_minus_") for field in Hyperparameters._fields)
 
 
 def to_or_from_stored(name: str, number: float) -> float:
-    return number if name in LiveNumbers._fields else 1 - number
+    return number if name in Hyperparameters._fields else 1 - number
 
 
 def refuse_foreign_name(
@@ -69,8 +69,6 @@ class Options:
         self.settings = settings
         self.selection = Selection()
         self.is_built = self.is_traced = False
-        # Keras' `LossScaleOptimizer` looks for overflow on the first replica only.
-        self.must_find_overflow = False
         # A run that was loaded may go on at a number although it had a schedule.
         self.is_resumed = False
         self._runtime, self._new_variable = runtime, new_variable
@@ -86,12 +84,12 @@ class Options:
         """The learning rate's variable, schedule or function."""
         return self.settings.learning_rate if self.rate is None else self.rate
 
-    def read(self, runtime: Runtime) -> LiveNumbers:
+    def read(self, runtime: Runtime) -> Hyperparameters:
         """The live numbers, inside an update. What is not a number now reads as 0."""
         numbers = {name: getattr(self.settings, name) for name in LIVE}
         constructed = _stored({n: x for n, x in numbers.items() if isinstance(x, float)})[1]
         flags, assigned = xp.unstack(runtime.read(self.assigned))
-        return LiveNumbers(*xp.unstack(xp.where(flags > 0, assigned, precise(constructed))))
+        return Hyperparameters(*xp.unstack(xp.where(flags > 0, assigned, precise(constructed))))
 
     def assigned_numbers(self) -> dict[str, float]:
         """What the variable holds, whoever wrote it."""

@@ -79,9 +79,20 @@ class Selection:
         excluded = np.array(fitting["excluded"] if fitting else self._by_saved_path(paths), bool)
         keys = {key(variable) for variable in self._excluded_variables}
         excluded |= np.array([key(variable) in keys for variable in variables], bool)
+        unmatched = []
         for name in self._excluded_names:
             by_name = _search(name, [variable.name for variable in variables])
-            excluded |= np.array(by_name if any(by_name) else _search(name, paths), bool)
+            found = by_name if any(by_name) else _search(name, paths)
+            excluded |= np.array(found, bool)
+            # A loaded config has had its warning, and knows its exclusions by position.
+            if not (any(found) or saved or self._choices):
+                unmatched.append(name)
+        if unmatched:
+            warnings.warn(
+                f"`exclude_from_weight_decay` was given {unmatched}, which no trainable variable's "
+                f"name or path matches. Patterns are case-sensitive. The paths are {_some(paths)}",
+                stacklevel=4,
+            )
 
         known = {key(choice.variable): choice for choice in self._choices}
         self._choices = [
@@ -102,10 +113,9 @@ class Selection:
         found = fitting["matches"][pattern] if fitting and is_saved else _search(pattern, paths)
         # In a later phase of training, or in its file, the pattern's layers may be frozen.
         if not (any(found) or is_saved or self._choices):
-            shown = paths if len(paths) <= 10 else [*paths[:5], "…", *paths[-5:]]
             raise ValueError(
                 f"The pattern {pattern!r} in `learning_rate_multipliers` matches no "
-                f"trainable variable. Remove it, or match paths such as {shown}"
+                f"trainable variable. Remove it, or match paths such as {_some(paths)}"
             )
         if is_saved and not (any(found) or fitting or self._choices):
             warnings.warn(
@@ -153,6 +163,10 @@ class Selection:
 
 def _search(pattern: str, texts: Sequence[str]) -> list[bool]:
     return [re.search(pattern, text) is not None for text in texts]
+
+
+def _some(paths: list[str]) -> list[str]:
+    return paths if len(paths) <= 10 else [*paths[:5], "…", *paths[-5:]]
 
 
 def _shapes(variables: Sequence[Variable]) -> list[list[int]]:

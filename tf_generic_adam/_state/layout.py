@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tf_generic_adam._state import narrow
+from tf_generic_adam._state import quantize
 from tf_generic_adam._state.slots import Slots, Storage, WeightSpec
 
 # Below this many values, copying a variable into a pack costs less than a call of its own.
@@ -49,7 +49,7 @@ class Block:
         return slice(self.starts[i], self.starts[i] + self.sizes[i])
 
 
-class Entry(NamedTuple):
+class SlotSpec(NamedTuple):
     """One variable of the optimizer that holds a slot."""
 
     slot: str
@@ -65,7 +65,7 @@ class Entry(NamedTuple):
         slots = Slots(**{self.slot: True})
         if slots.momentum_and_velocity and initial_root:
             return float(
-                narrow.encode_nearest(np.zeros(1), np.full(1, initial_root), self.dtype)[0]
+                quantize.encode_nearest(np.zeros(1), np.full(1, initial_root), self.dtype)[0]
             )
         return initial_root if slots.velocity_root else 0.0
 
@@ -77,20 +77,20 @@ class Layout:
         self.values = sum(sum(block.sizes) for block in self.blocks)
         # `SwapEMAWeights` needs a variable for each average, so averages are never packed.
         entries = [
-            Entry(slot, block, dtype)
+            SlotSpec(slot, block, dtype)
             for block in self.blocks
             for slot, dtype in storage.dtypes(block.first)._replace(average=None).items()
         ] + [
-            Entry(slot, Block([i], weights), dtype)
+            SlotSpec(slot, Block([i], weights), dtype)
             for i, weight in enumerate(weights)
             for slot, dtype in Slots(average=storage.dtypes(weight).average).items()
         ]
         self.entries = {entry.key: entry for entry in entries}
 
     @functools.cached_property
-    def entries_by_member(self) -> list[dict[str, Entry]]:
+    def entries_by_member(self) -> list[dict[str, SlotSpec]]:
         """For each variable, the entry that holds each of its slots."""
-        found: list[dict[str, Entry]] = [{} for _ in self.weights]
+        found: list[dict[str, SlotSpec]] = [{} for _ in self.weights]
         for entry in self.entries.values():
             for member in entry.block.members:
                 found[member][entry.slot] = entry

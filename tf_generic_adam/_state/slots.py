@@ -10,7 +10,7 @@ from tf_generic_adam._variables import dtype_of, is_overwritten, path_of, shape_
 
 T = TypeVar("T")
 
-# The dtype of the one word that holds both narrow moments. See `narrow.py`.
+# The dtype of the one word that holds both narrow moments. See `quantize.py`.
 WORD_DTYPES = {"bfloat16": "float32", "int8": "float16"}
 
 

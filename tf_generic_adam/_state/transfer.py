@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tf_generic_adam._state import narrow
-from tf_generic_adam._state.layout import Entry, Layout, Read
+from tf_generic_adam._state import quantize
+from tf_generic_adam._state.layout import Layout, Read, SlotSpec
+from tf_generic_adam._state.slot_variables import HAS_GRADIENT, LOG_PRODUCTS, WINDOW, keys_of
 from tf_generic_adam._state.slots import Slots
-from tf_generic_adam._state.state import HAS_GRADIENT, LOG_PRODUCTS, WINDOW, keys_of
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import to_array
 
@@ -38,7 +38,7 @@ def packed(state: Unpacked, layout: Layout, initial_root: float = 0.0) -> Read:
         HAS_GRADIENT: state.has_gradient,
     }
 
-    def part(entry: Entry, member: int) -> np.ndarray | None:
+    def part(entry: SlotSpec, member: int) -> np.ndarray | None:
         slots = state.slots(member)
         if slots.momentum and slots.velocity_root:
             moments = slots.momentum, slots.velocity_root
@@ -66,7 +66,7 @@ def rearranged(read: Read, old: Layout, origins: Origins, weights: Sequence[Vari
     """The state in `read`, for `weights`. The average of a new one starts at its value."""
     read_pack = functools.cache(read)
 
-    def part(entry: Entry, member: int) -> np.ndarray | None:
+    def part(entry: SlotSpec, member: int) -> np.ndarray | None:
         if not entry.block.is_pack:
             return read(entry.key)
         pack, span = read_pack(entry.key), entry.block.span(member)
@@ -100,4 +100,4 @@ def unchanged_keys(new: Layout, old: Layout, origins: Origins) -> dict[str, str]
 
 
 def _word(momentum: Lazy, root: Lazy, dtype: str) -> np.ndarray:
-    return to_array(narrow.encode_nearest(np.asarray(momentum()), np.asarray(root()), dtype))
+    return to_array(quantize.encode_nearest(np.asarray(momentum()), np.asarray(root()), dtype))

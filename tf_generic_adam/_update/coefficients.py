@@ -5,11 +5,11 @@ from typing import NamedTuple
 from tf_generic_adam import schedules
 from tf_generic_adam._backend import precise, xp
 from tf_generic_adam._backend.runtime import Runtime
-from tf_generic_adam._options.options import LiveNumbers, Options
+from tf_generic_adam._options.options import Hyperparameters, Options
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._options.values import is_schedule
-from tf_generic_adam._state.memory import Memory
-from tf_generic_adam._state.state import LOG_ZERO
+from tf_generic_adam._state.optimizer_state import OptimizerState
+from tf_generic_adam._state.slot_variables import LOG_ZERO
 from tf_generic_adam._types import Tensor
 from tf_generic_adam._update.rule import Coefficients
 
@@ -30,7 +30,7 @@ class BetaCheck(NamedTuple):
         return f"The schedule for `{self.name}` has left [0, 1). Received 1 - {self.name}:"
 
 
-def beta_checks(settings: Settings, now: LiveNumbers) -> list[BetaCheck]:
+def beta_checks(settings: Settings, now: Hyperparameters) -> list[BetaCheck]:
     betas = [
         (settings.beta_1, BetaCheck("beta_1", now.one_minus_beta_1)),
         (settings.beta_2, BetaCheck("beta_2", now.one_minus_beta_2)),
@@ -38,19 +38,19 @@ def beta_checks(settings: Settings, now: LiveNumbers) -> list[BetaCheck]:
     return [x for beta, x in betas if is_schedule(beta) and type(beta) not in _ALWAYS_IN_RANGE]
 
 
-def raise_if_stuck(memory: Memory) -> None:
+def raise_if_stuck(state: OptimizerState) -> None:
     """A dropped update does not advance the schedules, so the step still shows the cause."""
-    step = memory.runtime.read(memory.iterations)
-    now = numbers_at(step, memory.options, memory.runtime)
-    for check in beta_checks(memory.options.settings, now):
-        if not check.holds and (dropped := int(memory.runtime.read(memory.skipped_updates))):
+    step = state.runtime.read(state.iterations)
+    now = numbers_at(step, state.options, state.runtime)
+    for check in beta_checks(state.options.settings, now):
+        if not check.holds and (dropped := int(state.runtime.read(state.skipped_updates))):
             raise ValueError(
                 f"{check.message} {float(check.one_minus_beta)} at step {int(step)}. {dropped} "
                 "updates were dropped, so the weights are finite. Keep the schedule in range."
             )
 
 
-def numbers_at(step: Tensor, options: Options, runtime: Runtime) -> LiveNumbers:
+def numbers_at(step: Tensor, options: Options, runtime: Runtime) -> Hyperparameters:
     """The live numbers, with each schedule's value in its place."""
     settings, now = options.settings, options.read(runtime)
     if is_schedule(settings.beta_1):
@@ -69,12 +69,12 @@ def rate_at(step: Tensor, options: Options, runtime: Runtime) -> Tensor:
     return rate() if callable(rate) else runtime.read(rate)
 
 
-def log_betas(now: LiveNumbers) -> Tensor:
+def log_betas(now: Hyperparameters) -> Tensor:
     return _log(xp.stack([now.one_minus_beta_1, now.one_minus_beta_2]))
 
 
 def coefficients(
-    step: Tensor, rate: Tensor, now: LiveNumbers, log_products: Tensor, options: Options
+    step: Tensor, rate: Tensor, now: Hyperparameters, log_products: Tensor, options: Options
 ) -> Coefficients:
     """`log_products` has Σ log β and Σ log θ for each variable, this update's included."""
     settings, selection = options.settings, options.selection

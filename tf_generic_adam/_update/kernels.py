@@ -13,14 +13,14 @@ import numpy as np
 
 from tf_generic_adam._backend import xp
 from tf_generic_adam._backend.runtime import Operands, map_record
-from tf_generic_adam._state import narrow
+from tf_generic_adam._state import quantize
 from tf_generic_adam._state.slots import Slots
 from tf_generic_adam._types import Tensor
 from tf_generic_adam._update import rule
 from tf_generic_adam._variables import dtype_of, largest, working_dtype
 
 
-class Numbers(NamedTuple):
+class KernelArgs(NamedTuple):
     """What a kernel needs beside the slots. Each is a scalar, or has an entry for each variable."""
 
     coefficients: rule.Coefficients | None = None
@@ -36,10 +36,10 @@ class Numbers(NamedTuple):
     one_minus_ema_momentum: Tensor | None = None
 
 
-Kernel: TypeAlias = Callable[[Slots[Tensor], Operands, Numbers], Slots[Tensor]]
+Kernel: TypeAlias = Callable[[Slots[Tensor], Operands, KernelArgs], Slots[Tensor]]
 
 
-def step(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+def step(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
     """Moves the moments and the weights. Given no weights, it returns their change instead."""
     assert numbers.coefficients is not None
     dtype = dtype_of(numbers.coefficients.epsilon)
@@ -47,7 +47,9 @@ def step(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Te
     if numbers.clipvalue is not None:
         gradient = xp.clip(gradient, -numbers.clipvalue, numbers.clipvalue)
     word = slots.momentum_and_velocity
-    momentum, root = (slots.momentum, slots.velocity_root) if word is None else narrow.decode(word)
+    momentum, root = (
+        (slots.momentum, slots.velocity_root) if word is None else quantize.decode(word)
+    )
     moments = rule.Moments(momentum, root, slots.max_velocity_root)
     moments = map_record(lambda x: xp.cast(x, dtype), moments)
     if numbers.least_root is not None:
@@ -61,7 +63,7 @@ def step(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Te
             return lambda value: value
         return lambda value: store(_where_allowed(value, before, operands, numbers))
 
-    keep = rule.Keepers(
+    keep = rule.SlotWriters(
         keeper(slots.momentum, write.momentum),
         keeper(slots.velocity_root, write.velocity_root),
         keeper(slots.max_velocity_root, write.max_velocity_root),
@@ -72,8 +74,8 @@ def step(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Te
     if word is None:
         new = new._replace(momentum=moments.momentum, velocity_root=moments.velocity_root)
     else:
-        dither = narrow.dither(_positions(word, operands), xp.cast(numbers.step, "int32"))
-        word = narrow.encode(moments.momentum, moments.velocity_root, dtype_of(word), dither)
+        dither = quantize.dither(_positions(word, operands), xp.cast(numbers.step, "int32"))
+        word = quantize.encode(moments.momentum, moments.velocity_root, dtype_of(word), dither)
         new = new._replace(momentum_and_velocity=word)
     if weights is None:
         unchanged = slots._replace(weights=xp.zeros_like(change))
@@ -82,7 +84,7 @@ def step(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Te
     return _masked(_with_weights(new, moved, slots), slots, operands, numbers)
 
 
-def average(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+def average(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
     """Moves the moving average of the weights."""
     dtype = dtype_of(numbers.one_minus_ema_momentum)
     old = _read(slots.average, slots.master_average, dtype)
@@ -92,28 +94,30 @@ def average(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots
     return _masked(new, slots, operands, numbers)
 
 
-def adopt_average(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+def adopt_average(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
     value = _read(slots.average, slots.master_average, arithmetic_dtype(slots))
     return _masked(_with_weights(Slots(), value, slots), slots, operands, numbers)
 
 
-def accumulate(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+def accumulate(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
     total = slots.gradient_sum + _scaled_gradient(operands, numbers, arithmetic_dtype(slots))
     touched = None if slots.touched is None else xp.ones_like(slots.touched)
     return _masked(Slots(gradient_sum=total, touched=touched), slots, operands, numbers)
 
 
-def clear(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+def clear(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
     # Through the mask, XLA clears the old buffer where it would allocate a new one.
     return _masked(map_record(xp.zeros_like, slots), slots, operands, numbers)
 
 
-def overwrite(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+def overwrite(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
     """`step` for a variable that is overwritten with its gradient."""
     return _masked(Slots(weights=operands.gradient), slots, operands, numbers)
 
 
-def accumulate_maximum(slots: Slots[Tensor], operands: Operands, numbers: Numbers) -> Slots[Tensor]:
+def accumulate_maximum(
+    slots: Slots[Tensor], operands: Operands, numbers: KernelArgs
+) -> Slots[Tensor]:
     """`accumulate` for a variable that is overwritten with its gradient."""
     gradient = xp.cast(operands.gradient, arithmetic_dtype(slots))
     return _masked(
@@ -125,13 +129,13 @@ def arithmetic_dtype(slots: Slots[Tensor]) -> str:
     return working_dtype(*(x for _, x in slots.items()))
 
 
-def _scaled_gradient(operands: Operands, numbers: Numbers, dtype: str) -> Tensor:
+def _scaled_gradient(operands: Operands, numbers: KernelArgs, dtype: str) -> Tensor:
     gradient = xp.cast(operands.gradient, dtype)
     return gradient if numbers.gradient_scale is None else gradient * numbers.gradient_scale
 
 
 def _masked(
-    new: Slots[Tensor], old: Slots[Tensor], operands: Operands, numbers: Numbers
+    new: Slots[Tensor], old: Slots[Tensor], operands: Operands, numbers: KernelArgs
 ) -> Slots[Tensor]:
     """`new` in the dtypes of `old`, and only where a change is allowed."""
 
@@ -144,7 +148,9 @@ def _masked(
     return map_record(one, new, old)
 
 
-def _where_allowed(value: Tensor, before: Tensor, operands: Operands, numbers: Numbers) -> Tensor:
+def _where_allowed(
+    value: Tensor, before: Tensor, operands: Operands, numbers: KernelArgs
+) -> Tensor:
     for mask in (operands.mask, numbers.active):
         if mask is not None:
             value = xp.where(mask, value, before)

@@ -11,7 +11,7 @@ from tf_generic_adam._backend import precise, xp
 from tf_generic_adam._backend.runtime import Operands, map_record
 from tf_generic_adam._state.layout import Block
 from tf_generic_adam._types import Tensor
-from tf_generic_adam._update.blocks import Blocks
+from tf_generic_adam._update.kernel_runner import KernelRunner
 from tf_generic_adam._variables import largest, working_dtype
 
 
@@ -22,7 +22,7 @@ class _Versions(NamedTuple):
     shrunken: Tensor | None = None
 
 
-def of_each(gradients: dict[Block, Operands], blocks: Blocks) -> Tensor:
+def of_each(gradients: dict[Block, Operands], blocks: KernelRunner) -> Tensor:
     """The norm for each variable, which is finite wherever the gradient is."""
     weights, runtime = blocks.state.layout.weights, blocks.runtime
     owners = xp.cast(np.concatenate([np.ravel(block.owner) for block in gradients]), "int32")

@@ -25,7 +25,7 @@ class Moments(NamedTuple):
     max_velocity_root: Tensor | None
 
 
-class Keepers(NamedTuple):
+class SlotWriters(NamedTuple):
     """Each new value passes through one of these, which may store it at once."""
 
     momentum: Callable[[Tensor], Tensor]
@@ -48,7 +48,7 @@ class Coefficients(NamedTuple):
 
 
 def adam(
-    weights: Tensor | None, old: Moments, gradient: Tensor, c: Coefficients, keep: Keepers
+    weights: Tensor | None, old: Moments, gradient: Tensor, c: Coefficients, keep: SlotWriters
 ) -> tuple[Tensor, Moments]:
     """What to add to the weights, and the new moments. Only decay needs `weights`."""
 

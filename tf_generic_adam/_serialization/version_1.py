@@ -7,10 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_generic_adam._compat.optimizer import path_in_file
+from tf_generic_adam._compat.optimizer import calling_loss_scaler, path_in_file
 from tf_generic_adam._options.options import LIVE, Options, to_or_from_stored
-from tf_generic_adam._state.layout import Layout
-from tf_generic_adam._state.saved import (
+from tf_generic_adam._serialization.saved import (
     Header,
     Saved,
     Scalars,
@@ -18,10 +17,10 @@ from tf_generic_adam._state.saved import (
     require_entries,
     restored,
 )
+from tf_generic_adam._state.layout import Layout
+from tf_generic_adam._state.slot_variables import keys_of
 from tf_generic_adam._state.slots import Slots, Storage, WeightSpec
-from tf_generic_adam._state.state import keys_of
 from tf_generic_adam._state.transfer import Lazy, Unpacked, packed
-from tf_generic_adam._state.wrappers import loss_scalers_around
 
 _NAMES = Slots(
     momentum="momentum",
@@ -110,7 +109,7 @@ def restore_loss_scale(optimizer: keras.Optimizer, store: Any) -> None:
     if name != "inner_optimizer" or read_header(store)["variables"] is None:
         return
     saved = store.h5_file[parent]["vars"]
-    for wrapper in loss_scalers_around(optimizer.iterations):
+    if wrapper := calling_loss_scaler(optimizer):
         # The wrapper's own variables come first.
         own = wrapper.variables[: -len(optimizer.variables)] if wrapper.built else []
         for i, variable in enumerate(own):

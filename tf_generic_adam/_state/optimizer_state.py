@@ -9,12 +9,13 @@ import numpy as np
 
 from tf_generic_adam._backend.runtime import Runtime
 from tf_generic_adam._options.options import Options
-from tf_generic_adam._state import rates, transfer
+from tf_generic_adam._serialization import rates
+from tf_generic_adam._serialization.matching import Mismatch, Source, match
+from tf_generic_adam._serialization.saved import Header, Saved, Scalars, checksum
+from tf_generic_adam._state import transfer
 from tf_generic_adam._state.layout import Layout, Read
-from tf_generic_adam._state.matching import Mismatch, Source, match
-from tf_generic_adam._state.saved import Header, Saved, Scalars, checksum
+from tf_generic_adam._state.slot_variables import WINDOW, SlotVariables, VariableMaker, keys_of
 from tf_generic_adam._state.slots import Storage, WeightSpec
-from tf_generic_adam._state.state import WINDOW, State, VariableMaker, keys_of
 from tf_generic_adam._state.transfer import Origins
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import to_array
@@ -36,7 +37,7 @@ def _afresh(key: str) -> None:
     return None
 
 
-class Memory:
+class OptimizerState:
     def __init__(
         self,
         name: str,
@@ -49,7 +50,7 @@ class Memory:
         self._new_variable = new_variable
         self.iterations = iterations
         self.skipped_updates = new_variable("skipped_updates", (), "int")
-        self.state: State | None = None
+        self.slot_variables: SlotVariables | None = None
         # The position of each trained variable, by its key.
         self.positions: dict[Hashable, int] = {}
         self._unbound: _Unbound | None = None
@@ -62,12 +63,12 @@ class Memory:
     def variables(self) -> list[Variable]:
         rate = [] if self.options.rate is None else [self.options.rate]
         waiting = [self._unbound.marker] if self._unbound else []
-        built = self.state.variables if self.state else waiting
+        built = self.slot_variables.variables if self.slot_variables else waiting
         return [self.iterations, *rate, self.skipped_updates, self.options.assigned, *built]
 
-    def build(self, weights: list[Variable]) -> State:
+    def build(self, weights: list[Variable]) -> SlotVariables:
         """Gives each variable the state that it had, or that was loaded for it."""
-        settings, old, key = self.options.settings, self.state, self.runtime.key
+        settings, old, key = self.options.settings, self.slot_variables, self.runtime.key
         layout = Layout([WeightSpec.of(weight) for weight in weights], Storage.of(settings))
         unbound, origins = self._loaded(), None
         if unbound and unbound.header.weights is not None:
@@ -88,20 +89,20 @@ class Memory:
         elif unbound and unbound.header.weights is not None:
             self._take_back(unbound)
         velocity = settings.initial_accumulator_value
-        self.state = State(
+        self.slot_variables = SlotVariables(
             weights, layout, velocity, self.runtime, self._new_variable, read, inherited
         )
         self.positions = {key(weight): i for i, weight in enumerate(weights)}
         self._unbound, self.options.is_built = None, True
-        return self.state
+        return self.slot_variables
 
     def reset(self) -> None:
         self._unbound, self._earlier_rates = None, []
         self.options.reset()
         for counter in (self.iterations, self.skipped_updates):
             self.runtime.initialize(counter, 0)
-        if self.state:
-            self.state.assign_all(_afresh)
+        if self.slot_variables:
+            self.slot_variables.assign_all(_afresh)
 
     def check_no_update_was_lost(self) -> None:
         if any(not np.array_equal(to_array(v), last) for v, last in self._retired):
@@ -118,15 +119,15 @@ class Memory:
         if unbound := self._loaded():
             header = dataclasses.replace(unbound.header, scalars=self._scalars())
             return Saved(header, unbound.arrays.get)
-        if self.state is None:
+        if self.slot_variables is None:
             return Saved(Header(self._scalars(), None, self._storage, []), _afresh)
-        weights = self.state.layout.weights
+        weights = self.slot_variables.layout.weights
         if with_checksums:
-            pairs = zip(weights, self.state.weights, strict=True)
+            pairs = zip(weights, self.slot_variables.weights, strict=True)
             weights = [dataclasses.replace(w, checksum=checksum(variable)) for w, variable in pairs]
-        storage = self._storage.saved_at(int(self.state.read(WINDOW) or 0))
+        storage = self._storage.saved_at(int(self.slot_variables.read(WINDOW) or 0))
         keys = keys_of(Layout(weights, storage))
-        return Saved(Header(self._scalars(), weights, storage, keys), self.state.read)
+        return Saved(Header(self._scalars(), weights, storage, keys), self.slot_variables.read)
 
     def restore(self, saved: Saved, source: Source) -> bool:
         """Takes a saved state, or says why not. Returns whether it was taken."""
@@ -142,38 +143,40 @@ class Memory:
         """If the state is wanted, returns the function that takes each of the header's keys."""
         if source is not Source.COPY and not self._is_same_run(header):
             return None
-        state, before = self.state, self._scalars()
+        slot_variables, before = self.slot_variables, self._scalars()
         arrays: dict[str, np.ndarray] = {}
-        if state is None:
+        if slot_variables is None:
             self._set_scalars(header.scalars, source)
             marker = self._new_variable("loaded_momentum_and_velocity", (), "float32")
             self.runtime.initialize(marker, 1)
             self._unbound = _Unbound(header, arrays, source, before, marker)
             return arrays.__setitem__
         if header.weights is None:
-            state.assign_all(_afresh)
-        elif (origins := self._match(header, state.weights, source)) is None:
+            slot_variables.assign_all(_afresh)
+        elif (origins := self._match(header, slot_variables.weights, source)) is None:
             return None
         self._set_scalars(header.scalars, source)
         if header.weights is None or origins == list(range(len(header.weights))):
-            state.write_shape_codes()
-            for key in state.by_key.keys() - set(header.keys):
-                state.assign(key, None)
-            return state.assign
+            slot_variables.write_shape_codes()
+            for key in slot_variables.by_key.keys() - set(header.keys):
+                slot_variables.assign(key, None)
+            return slot_variables.assign
 
         def collect(key: str, array: np.ndarray) -> None:
             arrays[key] = array
             if len(arrays) == len(header.keys):
                 assert origins is not None
-                layouts = header.layout, state.layout
-                state.assign_all(self._moved(arrays.get, *layouts, origins, state.weights))
+                layouts = header.layout, slot_variables.layout
+                slot_variables.assign_all(
+                    self._moved(arrays.get, *layouts, origins, slot_variables.weights)
+                )
                 arrays.clear()
 
         return collect
 
     def skip(self, problem: object) -> None:
         """Leaves a saved state aside."""
-        if self.state:
+        if self.slot_variables:
             # A wrapper with as many variables may have assigned it by position already.
             self.reset()
         self._warn_skipped(problem)
@@ -214,7 +217,7 @@ class Memory:
         if any(rates.same(ours, rate) for rate in [*scalars.first_rates, scalars.learning_rate]):
             return True
         # Numbers that were assigned to an optimizer that has no state yet stay.
-        if self._unbound or self.state:
+        if self._unbound or self.slot_variables:
             self.reset()
         if header.weights is not None:
             old, new = rates.describe(scalars.first_rates[0]), rates.describe(ours)

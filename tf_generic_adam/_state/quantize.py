@@ -38,7 +38,7 @@ def dither(position: Tensor, step: Tensor) -> Dither:
 
 
 class _Code(NamedTuple):
-    """Numbers from 0 up, as the leading bits of the float32 `number + offset`."""
+    """KernelArgs from 0 up, as the leading bits of the float32 `number + offset`."""
 
     offset: float
     mantissa_bits: int

@@ -8,14 +8,14 @@ import numpy as np
 
 from tf_generic_adam._backend import precise, xp
 from tf_generic_adam._backend.runtime import Operands, Runtime, map_record
-from tf_generic_adam._options.options import LiveNumbers
+from tf_generic_adam._options.options import Hyperparameters
 from tf_generic_adam._state.layout import Block
-from tf_generic_adam._state.memory import Memory
+from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slots import headroom
 from tf_generic_adam._types import Gradient, Tensor
 from tf_generic_adam._update import coefficients, kernels, norms
-from tf_generic_adam._update.blocks import Blocks
-from tf_generic_adam._update.kernels import Kernel, Numbers
+from tf_generic_adam._update.kernel_runner import KernelRunner
+from tf_generic_adam._update.kernels import Kernel, KernelArgs
 from tf_generic_adam._variables import dtype_of, is_overwritten
 
 # So many values of √v are enough to tell whether a user has emptied the moments.
@@ -38,11 +38,12 @@ class Batch(NamedTuple):
 class Update:
     """Applies one call's gradients, already summed over replicas, to one copy of the state."""
 
-    def __init__(self, memory: Memory, runtime: Runtime) -> None:
-        assert memory.state is not None
-        self.memory, self.state, self.runtime = memory, memory.state, runtime
+    def __init__(self, memory: OptimizerState, runtime: Runtime, may_overflow: bool) -> None:
+        self._may_overflow = may_overflow
+        assert memory.slot_variables is not None
+        self.memory, self.state, self.runtime = memory, memory.slot_variables, runtime
         self.options, self.settings = memory.options, memory.options.settings
-        self.blocks = Blocks(self.state, self.settings, runtime)
+        self.blocks = KernelRunner(self.state, self.settings, runtime)
 
     def apply(self, gradients: Sequence[Gradient]) -> None:
         batch = self._batch(gradients)
@@ -83,12 +84,12 @@ class Update:
         state, runtime = self.state, self.runtime
         if self.settings.use_ema:
             # A callback may swap the averages into the model before the first update.
-            copy = Numbers(one_minus_ema_momentum=precise(1.0))
+            copy = KernelArgs(one_minus_ema_momentum=precise(1.0))
             self._when(
                 ~state.has_started(runtime), lambda: self._on_averages(kernels.average, copy)
             )
         batch = batch.times(precise(1 / headroom(calls)))
-        numbers = Numbers(active=batch.active, gradient_scale=batch.scale)
+        numbers = KernelArgs(active=batch.active, gradient_scale=batch.scale)
         for block, operands in batch.gradients.items():
             kernel = (
                 kernels.accumulate_maximum if block.first.is_overwritten else kernels.accumulate
@@ -107,7 +108,7 @@ class Update:
             gradients = {block: Operands(x.gradient_sum, x.touched) for block, x in sums.items()}
             then(Batch(gradients, active, precise(headroom(calls) / calls)))
             for block, slots in windows.items():
-                self.blocks.run(kernels.clear, block, slots, Operands(), Numbers(active=active))
+                self.blocks.run(kernels.clear, block, slots, Operands(), KernelArgs(active=active))
 
         self._when(is_last, finish)
 
@@ -123,7 +124,7 @@ class Update:
 
     @property
     def _skips_nonfinite(self) -> bool:
-        return self.settings.skip_nonfinite or self.options.must_find_overflow
+        return self.settings.skip_nonfinite or self._may_overflow
 
     def _norms(self, batch: Batch) -> Tensor | None:
         if not (self._skips_nonfinite or self.settings.clipnorm or self.settings.global_clipnorm):
@@ -131,7 +132,7 @@ class Update:
         unscaled = norms.of_each(batch.gradients, self.blocks)
         return unscaled if batch.scale is None else unscaled * batch.scale
 
-    def _goes_ahead(self, now: LiveNumbers, sizes: Tensor | None) -> Tensor | None:
+    def _goes_ahead(self, now: Hyperparameters, sizes: Tensor | None) -> Tensor | None:
         """Whether the update is made, if that is in doubt. A mask serves, and needs no branch."""
         conditions = [
             # Where XLA drops this error, `finalize_variable_values` raises it.
@@ -159,14 +160,14 @@ class Update:
         return batch.times(bound / xp.maximum(sizes, precise(bound)))
 
     def _step(
-        self, batch: Batch, step: Tensor, rate: Tensor, now: LiveNumbers, log_products: Tensor
+        self, batch: Batch, step: Tensor, rate: Tensor, now: Hyperparameters, log_products: Tensor
     ) -> None:
         settings, state = self.settings, self.state
         logs = coefficients.log_betas(now)
         if batch.active is not None:
             logs = xp.where(xp.reshape(batch.active, [-1, 1]), logs, 0.0)
         self.runtime.write(state.log_products, new_products := log_products + logs)
-        numbers = Numbers(
+        numbers = KernelArgs(
             coefficients=coefficients.coefficients(step, rate, now, new_products, self.options),
             active=batch.active,
             gradient_scale=(batch.times(precise(-1.0)) if settings.maximize else batch).scale,
@@ -196,17 +197,17 @@ class Update:
                     self.runtime.write(weight, new)
 
     def _average(
-        self, step: Tensor, now: LiveNumbers, is_first: Tensor, goes_ahead: Tensor | None
+        self, step: Tensor, now: Hyperparameters, is_first: Tensor, goes_ahead: Tensor | None
     ) -> None:
         weight = xp.where(is_first, 1.0, now.one_minus_ema_momentum)
         # Before the first update the averages are copies, even if this one is dropped.
         active = None if goes_ahead is None else goes_ahead | is_first
-        self._on_averages(kernels.average, Numbers(active=active, one_minus_ema_momentum=weight))
+        self._on_averages(kernels.average, KernelArgs(active=active, one_minus_ema_momentum=weight))
         if period := self.settings.ema_overwrite_frequency:
             is_due = _both((step + 1) % period == 0, goes_ahead)
-            self._when(is_due, lambda: self._on_averages(kernels.adopt_average, Numbers()))
+            self._when(is_due, lambda: self._on_averages(kernels.adopt_average, KernelArgs()))
 
-    def _on_averages(self, kernel: Kernel, numbers: Numbers) -> None:
+    def _on_averages(self, kernel: Kernel, numbers: KernelArgs) -> None:
         for block, slots in self.state.slots.items():
             if slots.average is not None:
                 self.blocks.run(kernel, block, slots.for_average(), Operands(), numbers)

@@ -14,8 +14,8 @@ import ml_dtypes
 import numpy as np
 
 from tf_generic_adam._compat.optimizer import Store
+from tf_generic_adam._serialization.rates import RateRecord
 from tf_generic_adam._state.layout import Layout, Read
-from tf_generic_adam._state.rates import RateRecord
 from tf_generic_adam._state.slots import Storage, WeightSpec
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import dtype_of

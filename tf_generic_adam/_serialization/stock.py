@@ -11,11 +11,11 @@ from tf_generic_adam import _checks
 from tf_generic_adam._compat import optimizer as compat
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._options.values import is_schedule
-from tf_generic_adam._state import rates
+from tf_generic_adam._serialization import rates
+from tf_generic_adam._serialization.saved import Header, Saved, Scalars
 from tf_generic_adam._state.layout import Layout
-from tf_generic_adam._state.saved import Header, Saved, Scalars
+from tf_generic_adam._state.slot_variables import LOG_ZERO, keys_of
 from tf_generic_adam._state.slots import Slots, Storage, WeightSpec, headroom
-from tf_generic_adam._state.state import LOG_ZERO, keys_of
 from tf_generic_adam._state.transfer import Lazy, Unpacked, packed
 from tf_generic_adam._types import Tensor, Variable
 from tf_generic_adam._variables import to_array

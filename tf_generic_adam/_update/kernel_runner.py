@@ -8,24 +8,24 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_generic_adam._backend import xp
-from tf_generic_adam._backend.runtime import Operands, Runtime, Walk, at_once, map_record
+from tf_generic_adam._backend.runtime import Operands, Runtime, Tiling, at_once, map_record
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._state.layout import SMALL, Block
+from tf_generic_adam._state.slot_variables import Held, SlotVariables
 from tf_generic_adam._state.slots import Slots
-from tf_generic_adam._state.state import Held, State
 from tf_generic_adam._types import Gradient, Rows, Shape, Tensor
 from tf_generic_adam._update import kernels
-from tf_generic_adam._update.kernels import Kernel, Numbers
+from tf_generic_adam._update.kernels import Kernel, KernelArgs
 from tf_generic_adam._variables import dtype_of
 
 # Assumed for a sparse gradient whose length is not known while tracing.
 USUAL_ROWS = 1024
 
 
-class Blocks(NamedTuple):
+class KernelRunner(NamedTuple):
     """One copy of the state, as kernels see it."""
 
-    state: State
+    state: SlotVariables
     settings: Settings
     runtime: Runtime
 
@@ -63,14 +63,19 @@ class Blocks(NamedTuple):
             return Operands(xp.cast(0, block.first.working_dtype), ~_touched(rows, block.shape))
 
     def run(
-        self, kernel: Kernel, block: Block, slots: Slots[Held], operands: Operands, numbers: Numbers
+        self,
+        kernel: Kernel,
+        block: Block,
+        slots: Slots[Held],
+        operands: Operands,
+        numbers: KernelArgs,
     ) -> None:
         """Writes the kernel's results to `slots`."""
         runtime, jit = self.runtime, self.is_compiled(block)
         with runtime.on_device_of(self.state.weights[block.members[0]]):
             owner = xp.cast(block.owner, "int32")
             if not block.is_pack:
-                walk = self._walk(kernel, block, operands, jit)
+                walk = self._tiling(kernel, block, operands, jit)
                 runtime.run(_on_block(kernel, walk), slots, operands, numbers, owner, jit=jit)
                 return
             # Inside XLA, each value would look its row's numbers up again.
@@ -96,25 +101,25 @@ class Blocks(NamedTuple):
         # And about 16 times what making the gradient dense adds.
         return bool((USUAL_ROWS if count is None else count) * 16 < block.shape[0])
 
-    def _walk(self, kernel: Kernel, block: Block, operands: Operands, jit: bool) -> Walk:
+    def _tiling(self, kernel: Kernel, block: Block, operands: Operands, jit: bool) -> Tiling:
         weight = self.state.weights[block.members[0]]
         if operands.rows is not None:
-            return self.runtime.walk_over_rows(weight, jit)
+            return self.runtime.row_tiling(weight, jit)
         # The other kernels have one loop anyway.
         if kernel is not kernels.step or block.sizes[0] < SMALL:
             return at_once
         # Narrow moments go by tiles however large they are, so that no float32 copy arises.
         is_narrow = self.state.slots[block].momentum_and_velocity is not None
         share = 0.0 if is_narrow else block.sizes[0] / self.state.layout.values
-        return self.runtime.walk(weight, share, jit)
+        return self.runtime.tiling(weight, share, jit)
 
 
 @functools.cache
-def _on_block(kernel: Kernel, walk: Walk) -> Callable[..., Slots[Tensor]]:
+def _on_block(kernel: Kernel, walk: Tiling) -> Callable[..., Slots[Tensor]]:
     """The function to compile. All blocks of one shape share it, since `owner` is a tensor."""
 
     def on_block(
-        slots: Slots[Tensor], operands: Operands, numbers: Numbers, owner: Tensor | None
+        slots: Slots[Tensor], operands: Operands, numbers: KernelArgs, owner: Tensor | None
     ) -> Slots[Tensor]:
         dtype = kernels.arithmetic_dtype(slots)
         own = _map_numbers(lambda x: x if owner is None else _own(x, owner), numbers)
@@ -125,7 +130,7 @@ def _on_block(kernel: Kernel, walk: Walk) -> Callable[..., Slots[Tensor]]:
     return on_block
 
 
-def _map_numbers(function: Callable[[Tensor], Tensor], numbers: Numbers) -> Numbers:
+def _map_numbers(function: Callable[[Tensor], Tensor], numbers: KernelArgs) -> KernelArgs:
     mapped = map_record(function, numbers._replace(coefficients=None))
     return mapped._replace(
         coefficients=numbers.coefficients and map_record(function, numbers.coefficients)
@@ -136,7 +141,7 @@ def _own(number: Tensor, owner: Tensor) -> Tensor:
     return xp.take(number, owner) if len(number.shape) else number
 
 
-def _can_step_without_weights(block: Block, slots: Slots[Held], numbers: Numbers) -> bool:
+def _can_step_without_weights(block: Block, slots: Slots[Held], numbers: KernelArgs) -> bool:
     """If so, a pack's weights need not be joined."""
     has_decay = numbers.coefficients is not None and numbers.coefficients.decay is not None
     return not has_decay and block.first.dtype == kernels.arithmetic_dtype(

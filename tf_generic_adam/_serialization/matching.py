@@ -4,7 +4,7 @@ import enum
 import warnings
 from collections.abc import Sequence
 
-from tf_generic_adam._state.saved import Header, checksum
+from tf_generic_adam._serialization.saved import Header, checksum
 from tf_generic_adam._state.slots import Storage, WeightSpec
 from tf_generic_adam._state.transfer import Origins
 from tf_generic_adam._types import Variable

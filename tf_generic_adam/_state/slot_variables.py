@@ -11,8 +11,8 @@ import numpy as np
 from tf_generic_adam._backend import xp
 from tf_generic_adam._backend.runtime import Runtime
 from tf_generic_adam._compat.optimizer import layout_arguments
-from tf_generic_adam._state import narrow
-from tf_generic_adam._state.layout import Block, Entry, Layout, Read
+from tf_generic_adam._state import quantize
+from tf_generic_adam._state.layout import Block, Layout, Read, SlotSpec
 from tf_generic_adam._state.slots import Slots
 from tf_generic_adam._types import Shape, Tensor, Variable
 from tf_generic_adam._variables import to_array
@@ -60,7 +60,7 @@ class VariableMaker:
         return keras.ops.zeros(shape, dtype)
 
 
-class State:
+class SlotVariables:
     """The state of a built optimizer. All zeros are a state that has made no update."""
 
     def __init__(
@@ -164,7 +164,7 @@ class State:
             }
         )
         if own.momentum_and_velocity is not None:
-            return *narrow.decode(own.momentum_and_velocity), own.max_velocity_root
+            return *quantize.decode(own.momentum_and_velocity), own.max_velocity_root
         return own.momentum, own.velocity_root, own.max_velocity_root
 
     def _variables_of(self, position: int) -> Slots[Variable]:
@@ -179,7 +179,7 @@ class State:
         averages = [self._variables_of(i).average for i in block.members]
         return slots._replace(weights=weights, average=None if slots.average is None else averages)
 
-    def _new_slot(self, entry: Entry, new_variable: VariableMaker) -> Variable:
+    def _new_slot(self, entry: SlotSpec, new_variable: VariableMaker) -> Variable:
         block = entry.block
         first = self.weights[block.members[0]]
         owner = f"pack_{block.members[0]}" if block.is_pack else block.first.path

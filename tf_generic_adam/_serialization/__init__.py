@@ -1,0 +1,1 @@
+"""Saving and restoring the state: the file format, the decision to resume, and conversions."""
