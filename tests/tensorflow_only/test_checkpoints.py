@@ -11,8 +11,8 @@ from keras.callbacks import CSVLogger, EarlyStopping, LambdaCallback
 from scripts import ROOT
 
 from tf_generic_adam import GenericAdam, distribute
-from tf_generic_adam.distribute import _lock
-from tf_generic_adam.distribute._feeds import GlobalBatches, restarts_plainly
+from tf_generic_adam.distribute._checkpoint import lock as _lock
+from tf_generic_adam.distribute._loop.batches import GlobalBatches, restarts_plainly
 
 X, Y = batches(4)
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 from helpers import batches, small_model
 
 from tf_generic_adam import distribute
-from tf_generic_adam.distribute._multi_worker import communication
-from tf_generic_adam.distribute._tf_config import read_tf_config
+from tf_generic_adam.distribute._cluster.multi_worker import communication
+from tf_generic_adam.distribute._cluster.tf_config import read_tf_config
 
 A, B, C = ([f"127.0.0.1:{port}"] for port in (1, 2, 3))
 

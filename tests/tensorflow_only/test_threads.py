@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from tf_generic_adam.distribute._threads import submit
+from tf_generic_adam.distribute._cluster.threads import submit
 
 
 def thread_of_a_call():

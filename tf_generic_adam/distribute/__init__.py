@@ -1,6 +1,6 @@
 """Synchronous training under `tf.distribute`: mirrored, multi-worker and parameter-server."""
 
-from tf_generic_adam.distribute._fit import evaluate, fit, predict
-from tf_generic_adam.distribute._strategy import get_strategy, is_chief
+from tf_generic_adam.distribute._api import evaluate, fit, predict
+from tf_generic_adam.distribute._cluster.strategy import get_strategy, is_chief
 
 __all__ = ["evaluate", "fit", "get_strategy", "is_chief", "predict"]

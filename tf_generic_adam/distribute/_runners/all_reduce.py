@@ -11,14 +11,14 @@ import tensorflow as tf
 
 from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_replicas
 from tf_generic_adam._compat.distribute import held, own_losses_kept
-from tf_generic_adam.distribute import _changes
-from tf_generic_adam.distribute._changes import Changes, Counts, Targets, Update
-from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import Feed, Pipeline
-from tf_generic_adam.distribute._parcels import Parcels
-from tf_generic_adam.distribute._peers import NO_STRATEGY, Peers
-from tf_generic_adam.distribute._step import Step, Traced
-from tf_generic_adam.distribute._team import Outcome, Round, Team
+from tf_generic_adam.distribute._cluster.cluster import Cluster
+from tf_generic_adam.distribute._loop.batches import Feed, Pipeline
+from tf_generic_adam.distribute._loop.scattered_batches import Parcels
+from tf_generic_adam.distribute._runners.runner import Outcome, Round, Team
+from tf_generic_adam.distribute._step import changes as _changes
+from tf_generic_adam.distribute._step.changes import Changes, Counts, Targets, Update
+from tf_generic_adam.distribute._step.collectives import NO_STRATEGY, Peers
+from tf_generic_adam.distribute._step.step import Step, Traced
 from tf_generic_adam.optimizer import GenericAdam
 
 

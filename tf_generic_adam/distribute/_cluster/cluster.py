@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_generic_adam.distribute import _threads
-from tf_generic_adam.distribute._threads import Result
+from tf_generic_adam.distribute._cluster import threads as _threads
+from tf_generic_adam.distribute._cluster.threads import Result
 
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _PROBE_SECONDS = 2.0

@@ -12,15 +12,15 @@ import tensorflow as tf
 from tf_generic_adam import _checks
 from tf_generic_adam._compat.distribute import without_strategy
 from tf_generic_adam.distribute import _refusals
-from tf_generic_adam.distribute._checkpoint import Checkpoints
-from tf_generic_adam.distribute._parameter_server import ParameterServer
-from tf_generic_adam.distribute._replicas import Mirrored, MultiWorker
-from tf_generic_adam.distribute._rounds import LOOPS, Rounds
-from tf_generic_adam.distribute._stand_ins import optimizers_of
-from tf_generic_adam.distribute._step import StepName
-from tf_generic_adam.distribute._strategy import cluster_of, is_evaluator
-from tf_generic_adam.distribute._supervisor import FitSupervisor, Supervisor
-from tf_generic_adam.distribute._team import Team
+from tf_generic_adam.distribute._checkpoint.checkpoints import Checkpoints
+from tf_generic_adam.distribute._cluster.strategy import cluster_of, is_evaluator
+from tf_generic_adam.distribute._loop.callbacks import FitSupervisor, Supervisor
+from tf_generic_adam.distribute._loop.function import LOOPS, Rounds
+from tf_generic_adam.distribute._runners.all_reduce import Mirrored, MultiWorker
+from tf_generic_adam.distribute._runners.parameter_server import ParameterServer
+from tf_generic_adam.distribute._runners.runner import Team
+from tf_generic_adam.distribute._step.proxies import optimizers_of
+from tf_generic_adam.distribute._step.step import StepName
 
 OwnData: TypeAlias = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 # `Any` stands for arrays, in any nest that `model.fit` takes.

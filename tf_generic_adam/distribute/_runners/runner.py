@@ -7,12 +7,12 @@ import keras
 import tensorflow as tf
 
 from tf_generic_adam._compat import distribute as _private
-from tf_generic_adam.distribute._changes import Counts
-from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import Feed, GlobalBatches, OwnBatches, Pipeline
-from tf_generic_adam.distribute._metrics import metrics_of
-from tf_generic_adam.distribute._step import Step
-from tf_generic_adam.distribute._threads import Result
+from tf_generic_adam.distribute._cluster.cluster import Cluster
+from tf_generic_adam.distribute._cluster.threads import Result
+from tf_generic_adam.distribute._loop.batches import Feed, GlobalBatches, OwnBatches, Pipeline
+from tf_generic_adam.distribute._step.changes import Counts
+from tf_generic_adam.distribute._step.metrics import metrics_of
+from tf_generic_adam.distribute._step.step import Step
 
 
 class Outcome(NamedTuple):

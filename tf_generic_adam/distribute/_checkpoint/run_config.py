@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import keras
 
 from tf_generic_adam._compat.distribute import layers_of
-from tf_generic_adam.distribute._stand_ins import optimizers_of
+from tf_generic_adam.distribute._step.proxies import optimizers_of
 
 # A description of each setting, and its value in JSON's types.
 Settings: TypeAlias = dict[str, Any]

@@ -16,10 +16,10 @@ import tensorflow as tf
 
 from tf_generic_adam import _checks
 from tf_generic_adam._compat.distribute import is_seed, state_of
-from tf_generic_adam.distribute._lock import locked
-from tf_generic_adam.distribute._settings import Settings, check_same, settings_of
-from tf_generic_adam.distribute._stand_ins import optimizers_of
-from tf_generic_adam.distribute._team import Team
+from tf_generic_adam.distribute._checkpoint.lock import locked
+from tf_generic_adam.distribute._checkpoint.run_config import Settings, check_same, settings_of
+from tf_generic_adam.distribute._runners.runner import Team
+from tf_generic_adam.distribute._step.proxies import optimizers_of
 
 VERSION = 2
 _KEPT = 2

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tf_generic_adam import _checks
 from tf_generic_adam._compat.distribute import without_strategy
-from tf_generic_adam.distribute._feeds import Feed, OwnBatches, Position, restarts_plainly
-from tf_generic_adam.distribute._step import Step, StepName
-from tf_generic_adam.distribute._team import Round, Team
+from tf_generic_adam.distribute._loop.batches import Feed, OwnBatches, Position, restarts_plainly
+from tf_generic_adam.distribute._runners.runner import Round, Team
+from tf_generic_adam.distribute._step.step import Step, StepName
 
 LOOPS = {"train_step": "fit", "test_step": "evaluate", "predict_step": "predict"}
 # The length of a loop that only the workers' own data ends.

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any, NoReturn
 
-from tf_generic_adam.distribute._cluster import Cluster
+from tf_generic_adam.distribute._cluster.cluster import Cluster
 
 # "master" is an older name of the chief.
 _JOBS = ("chief", "master", "worker", "ps", "evaluator")

@@ -9,8 +9,11 @@ import keras
 import tensorflow as tf
 
 from tf_generic_adam._compat import distribute as _private
-from tf_generic_adam.distribute import _metrics, _stand_ins
-from tf_generic_adam.distribute._changes import (
+from tf_generic_adam.distribute._loop.batches import Share, spare_example
+from tf_generic_adam.distribute._refusals import refuse
+from tf_generic_adam.distribute._step import metrics as _metrics
+from tf_generic_adam.distribute._step import proxies as _stand_ins
+from tf_generic_adam.distribute._step.changes import (
     Changes,
     Gradient,
     Targets,
@@ -18,9 +21,7 @@ from tf_generic_adam.distribute._changes import (
     copy_of,
     weighted,
 )
-from tf_generic_adam.distribute._feeds import Share, spare_example
-from tf_generic_adam.distribute._peers import OwnShare, Peers
-from tf_generic_adam.distribute._refusals import refuse
+from tf_generic_adam.distribute._step.collectives import OwnShare, Peers
 
 StepName: TypeAlias = Literal["train_step", "test_step", "predict_step"]
 

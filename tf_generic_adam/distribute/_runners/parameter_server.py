@@ -17,14 +17,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_generic_adam.distribute._changes import Changes, Counts, Targets, commit, copy_of
-from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import Feed, Pipeline, Share
-from tf_generic_adam.distribute._peers import Peers
+from tf_generic_adam.distribute._cluster.cluster import Cluster
+from tf_generic_adam.distribute._cluster.threads import Result
+from tf_generic_adam.distribute._loop.batches import Feed, Pipeline, Share
 from tf_generic_adam.distribute._refusals import refuse
-from tf_generic_adam.distribute._step import Step, Traced
-from tf_generic_adam.distribute._team import Outcome, Round, Team
-from tf_generic_adam.distribute._threads import Result
+from tf_generic_adam.distribute._runners.runner import Outcome, Round, Team
+from tf_generic_adam.distribute._step.changes import Changes, Counts, Targets, commit, copy_of
+from tf_generic_adam.distribute._step.collectives import Peers
+from tf_generic_adam.distribute._step.step import Step, Traced
 
 # How often one round is tried again although every task answers.
 _RETRIES = 4

@@ -8,9 +8,12 @@ import tensorflow as tf
 
 from tf_generic_adam import _checks
 from tf_generic_adam._compat import distribute as _private
-from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._multi_worker import MultiWorkerMirroredStrategy, communication
-from tf_generic_adam.distribute._tf_config import read_tf_config
+from tf_generic_adam.distribute._cluster.cluster import Cluster
+from tf_generic_adam.distribute._cluster.multi_worker import (
+    MultiWorkerMirroredStrategy,
+    communication,
+)
+from tf_generic_adam.distribute._cluster.tf_config import read_tf_config
 
 DEFAULT_TIMEOUT = 300.0
 _clusters: weakref.WeakKeyDictionary[tf.distribute.Strategy, Cluster] = weakref.WeakKeyDictionary()

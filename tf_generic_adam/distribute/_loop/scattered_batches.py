@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam.distribute._cluster import Cluster
-from tf_generic_adam.distribute._feeds import GlobalBatches, Pipeline, Share
+from tf_generic_adam.distribute._cluster.cluster import Cluster
+from tf_generic_adam.distribute._loop.batches import GlobalBatches, Pipeline, Share
 
 # The collective group of the chief and one worker, far from the keys of any strategy.
 _FIRST_GROUP = 2**30

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_generic_adam.distribute._changes import Changes, Targets, weighted
+from tf_generic_adam.distribute._step.changes import Changes, Targets, weighted
 
 # Entering this hides whichever strategy is in scope. A new thread has none, whatever this one has.
 with concurrent.futures.ThreadPoolExecutor(1) as _pool:

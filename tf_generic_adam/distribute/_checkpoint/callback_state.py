@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam.distribute._checkpoint import Progress
+from tf_generic_adam.distribute._checkpoint.checkpoints import Progress
 
 Callbacks = dict[str, keras.callbacks.Callback]
 

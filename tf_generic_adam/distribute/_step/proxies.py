@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import keras
 
 from tf_generic_adam._compat.distribute import compiled_losses_wrapped, held, layers_of
-from tf_generic_adam.distribute._changes import Gradient, Update
-from tf_generic_adam.distribute._losses import SharedLoss, shared_activity_regularizer
+from tf_generic_adam.distribute._step.changes import Gradient, Update
+from tf_generic_adam.distribute._step.losses import SharedLoss, shared_activity_regularizer
 
 OnUpdate: TypeAlias = Callable[[Update, list[Gradient]], None]
 

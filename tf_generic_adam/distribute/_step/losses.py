@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam.distribute._peers import OwnShare, with_gradient_of
+from tf_generic_adam.distribute._step.collectives import OwnShare, with_gradient_of
 
 
 class SharedLoss:

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import keras
 from keras.callbacks import Callback, CSVLogger
 
-from tf_generic_adam.distribute import _callback_state
-from tf_generic_adam.distribute._checkpoint import Checkpoints, Progress
-from tf_generic_adam.distribute._feeds import Position
+from tf_generic_adam.distribute._checkpoint import callback_state as _callback_state
+from tf_generic_adam.distribute._checkpoint.checkpoints import Checkpoints, Progress
+from tf_generic_adam.distribute._loop.batches import Position
+from tf_generic_adam.distribute._loop.function import Rounds
 from tf_generic_adam.distribute._refusals import refuse
-from tf_generic_adam.distribute._rounds import Rounds
-from tf_generic_adam.distribute._team import Team
+from tf_generic_adam.distribute._runners.runner import Team
 
 Logs: TypeAlias = dict[str, Any] | None
 
