@@ -16,6 +16,7 @@ import keras_hub
 from absl import app, flags
 
 from tf_generic_adam import GenericAdam, distribute, presets
+from tf_generic_adam.distribute._checkpoint.run_config import changed
 
 MODEL = flags.DEFINE_string("model", pretrained.DEFAULT, "A KerasHub preset, or a model's folder.")
 OUTPUT_DIR = flags.DEFINE_string("output_dir", "results/finetune", "Gets checkpoints and `model`.")
@@ -51,17 +52,20 @@ KEPT = [
 
 
 def check_same_run(folder: pathlib.Path) -> None:
-    """`distribute.fit` compares the model and the optimizer, but cannot see the data."""
+    """Exits if the run in `folder` had other flags or another text.
+
+    `distribute.fit` compares the model and the optimizer in the same way, but cannot see the data.
+    """
     checksum = zlib.crc32("".join(text.lines(text.TRAIN_FILE.value)).encode())
     now = {flag.name: flag.value for flag in KEPT} | {"train_file": f"a text with CRC {checksum}"}
     record = folder / "flags.json"
     if record.exists() and any(folder.glob("checkpoints/ckpt-*")):
-        for name, before in json.loads(record.read_text(encoding="utf-8")).items():
-            if now[name] != before:
-                sys.exit(
-                    f"The run in {folder} has {before} as --{name}, not {now[name]}. Pass the same "
-                    "to resume it, or another --output_dir to start a new run."
-                )
+        saved = json.loads(record.read_text(encoding="utf-8"))
+        for name in changed(now, saved):
+            sys.exit(
+                f"The run in {folder} has {saved[name]} as --{name}, not {now[name]}. Pass the "
+                "same to resume it, or another --output_dir to start a new run."
+            )
     elif distribute.is_chief():
         folder.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(now, indent=2), encoding="utf-8")

@@ -2,7 +2,8 @@
 
     python -m tf_generic_adam.launch --workers=2 --ps=1 -- script.py [arguments]
 
-It imports the standard library alone, so that it can start itself again at once.
+It enters the namespace by starting itself again under `unshare`. So that this is quick, it imports
+the standard library alone.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import json
 import os
 import pathlib
 import re
+import runpy
 import shutil
 import signal
 import socket
@@ -21,12 +23,13 @@ import subprocess
 import sys
 import threading
 import time
-from typing import IO, Any, NoReturn
+from typing import IO, NoReturn, TextIO
 
 _UNSHARE = ["unshare", "--net", "--map-current-user", "--keep-caps"]
 # After one task has failed, the time that the others have to report it.
 _GRACE_SECONDS = 10
-_DEFAULT_TIMEOUT = 300
+# An `import` would load the package, and with it Keras.
+_TIMEOUT = runpy.run_path(str(pathlib.Path(__file__).with_name("_timeout.py")))
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _SIOCSIFFLAGS, _IFF_UP = 1, 36, 0x8914, 1
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _printing = threading.Lock()
@@ -54,20 +57,24 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             parser.error(f"--{name} must be at least {least}. Received: {value}")
     if not os.path.exists(options.script):
         parser.error(f"there is no script at {options.script}")
+    try:
+        options.timeout = options.timeout or _TIMEOUT["from_environment"]()
+    except ValueError as error:
+        parser.error(str(error))
     return options
 
 
 def _restart(argv: list[str], confined: bool) -> NoReturn:
-    """Replaces this process by a launcher without Keras, which sees only its own loopback."""
+    """Replaces this process by a launcher without Keras, in a new namespace if `confined`."""
     command = [sys.executable, "-P", __file__, "--inner", *argv]
     if not confined:
         os.execv(sys.executable, command)
     reason = "the `unshare` program of Linux's util-linux is missing"
     if shutil.which("unshare"):
-        trial = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
-        if trial.returncode == 0:
+        probe = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
+        if probe.returncode == 0:
             os.execvp("unshare", [*_UNSHARE, *command])
-        reason = trial.stderr.strip()
+        reason = probe.stderr.strip()
     sys.exit(
         f"Cannot give the cluster a private network: {reason}.\nTensorFlow's servers listen on "
         "every interface and run whatever they are sent. Allow user namespaces, or, on a machine "
@@ -81,14 +88,14 @@ def _free_addresses(count: int) -> list[str]:
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in held]
 
 
-def _say(label: str, text: bytes, stream: Any) -> None:
+def _say(label: str, text: bytes, stream: TextIO) -> None:
     with _printing, contextlib.suppress(BrokenPipeError):
         stream.buffer.write(f"[{label}] ".encode() + text)
         stream.buffer.flush()
 
 
-def _relay(label: str, source: IO[bytes], stream: Any) -> None:
-    """Labels each line. A progress bar ends its lines with a carriage return."""
+def _relay(label: str, source: IO[bytes], stream: TextIO) -> None:
+    """Copies a task's output with a label on each line, even on a progress bar's updates."""
     rest = b""
     while chunk := os.read(source.fileno(), 2**16):
         *lines, rest = re.split(rb"(?<=[\r\n])", rest + chunk.replace(b"\b", b""))
@@ -104,7 +111,10 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _end_descendants() -> None:
-    """Orphans come to this process, even those that left their task's session."""
+    """Kills every process that is left below this one.
+
+    This process is a subreaper, so each orphan becomes its child, even one in another session.
+    """
     while True:
         children = []
         for stat in pathlib.Path("/proc").glob("[0-9]*/stat"):
@@ -129,7 +139,10 @@ def _gpus() -> list[str]:
 
 
 def _gpus_of_each(workers: int) -> list[str]:
-    """Equally many for each worker, as TensorFlow needs. NCCL lets no two share one."""
+    """Each worker's `CUDA_VISIBLE_DEVICES`.
+
+    All get equally many GPUs, as TensorFlow needs, and NCCL lets no two share one.
+    """
     gpus = _gpus()
     each = len(gpus) // workers
     if gpus and not each:
@@ -138,21 +151,27 @@ def _gpus_of_each(workers: int) -> list[str]:
 
 
 class _Task:
+    """One task of the cluster: a process that runs the script with its own `TF_CONFIG`."""
+
     def __init__(
-        self, job: str, index: int, jobs: Any, gpus: str, options: argparse.Namespace
+        self,
+        job: str,
+        index: int,
+        jobs: dict[str, list[str]],
+        gpus: str,
+        options: argparse.Namespace,
     ) -> None:
         self._last_awake = time.monotonic()
         self.job, self.label, self.restarts = job, f"{job} {index}", 0
         self._command = [sys.executable, "-u", options.script, *options.arguments]
         config = {"cluster": jobs, "task": {"type": job, "index": index}}
-        # gRPC would send even loopback traffic to the user's proxy.
         self._environment = os.environ | {
             "TF_CONFIG": json.dumps(config),
             "CUDA_VISIBLE_DEVICES": gpus,
+            # gRPC would send even loopback traffic to the user's proxy.
             "no_grpc_proxy": "127.0.0.1",
+            _TIMEOUT["VARIABLE"]: str(options.timeout),
         }
-        if options.timeout:
-            self._environment["GENERIC_ADAM_TIMEOUT"] = f"{options.timeout:f}"
 
     def start(self) -> None:
         self.process = subprocess.Popen(
@@ -181,7 +200,7 @@ class _Task:
             relay.join(2)
 
     def seconds_frozen(self) -> float:
-        """Asked often, it tells how long a signal has kept the task stopped."""
+        """How long a signal has kept the task stopped. It must be polled to be right."""
         state = None
         if sys.platform == "linux" and self.code is None:
             flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
@@ -192,6 +211,7 @@ class _Task:
 
     @property
     def code(self) -> int | None:
+        """The exit code as a shell gives it, or None while the task runs."""
         code = self.process.poll()
         return 128 - code if code is not None and code < 0 else code
 
@@ -200,24 +220,16 @@ def _report(message: str) -> None:
     _say("launch", f"{message}\n".encode(), sys.stderr)
 
 
-def _timeout_in_environment() -> float:
-    """The tasks report a value that is no number."""
-    with contextlib.suppress(KeyError, ValueError):
-        return float(os.environ["GENERIC_ADAM_TIMEOUT"])
-    return _DEFAULT_TIMEOUT
-
-
 def _supervise(tasks: list[_Task], options: argparse.Namespace) -> int:
-    """Waits for the run to end. The first task is the chief."""
+    """Restarts failed workers until the run ends, and returns its code. Task 0 is the chief."""
     awaited = tasks[:1] if options.ps else tasks
     failure, end = 0, float("inf")
-    timeout = options.timeout or _timeout_in_environment()
     while any(task.code is None for task in awaited) and time.monotonic() < end:
         time.sleep(0.1)
-        # The tasks watch each other, but none watches a coordinator or the last one to finish.
+        # Tasks time out on a frozen one, but none waits for a ps run's chief or for the last one.
         for task in tasks:
-            if task.seconds_frozen() > timeout and not failure:
-                _report(f"{task.label} has been frozen for {timeout:g} s")
+            if task.seconds_frozen() > options.timeout and not failure:
+                _report(f"{task.label} has been frozen for {options.timeout:g} s")
                 others_report = any(other is not task for other in awaited)
                 failure, end = 1, time.monotonic() + (_GRACE_SECONDS if others_report else 0)
         for task in tasks:
@@ -253,7 +265,7 @@ def _run_cluster(options: argparse.Namespace) -> int:
 
 
 def _end(number: int, frame: object) -> None:
-    """A second signal must not cut the clearing up short."""
+    """Handles a signal by exiting. Further ones are ignored, so that clearing up can finish."""
     for ending in _ENDINGS:
         signal.signal(ending, signal.SIG_IGN)
     sys.exit(128 + number)
@@ -264,6 +276,7 @@ def main(argv: list[str]) -> int:
     if not options.inner:
         _restart(argv, confined=not options.allow_open_ports)
     if not options.allow_open_ports:
+        # A new namespace starts with its loopback interface down.
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     for ending in _ENDINGS:

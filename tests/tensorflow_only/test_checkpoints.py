@@ -1,5 +1,6 @@
 """`checkpoint_dir`: a resumed run ends as the unbroken one, and nothing unsound is loaded."""
 
+import os
 import shutil
 
 import keras
@@ -11,8 +12,9 @@ from keras.callbacks import CSVLogger, EarlyStopping, LambdaCallback
 from scripts import ROOT
 
 from tf_generic_adam import GenericAdam, distribute
-from tf_generic_adam.distribute._checkpoint import lock as _lock
-from tf_generic_adam.distribute._loop.batches import GlobalBatches, restarts_plainly
+from tf_generic_adam._saving import lease
+from tf_generic_adam.distribute._loop.batches import GlobalBatches
+from tf_generic_adam.distribute._loop.datasets import passes_are_independent
 
 X, Y = batches(4)
 
@@ -124,13 +126,13 @@ def test_seeded_data_goes_on_where_it_was(name, tmp_path):
 
 
 def test_finished_epochs_of_a_plain_pipeline_are_not_read_again():
-    assert restarts_plainly(DATA["cache"]()) and not restarts_plainly(concatenated())
-    assert not restarts_plainly(examples().flat_map(lambda x, y: shuffled()))
-    feed, read = GlobalBatches(examples().batch(8).element_spec, 1, lambda: True), []
+    assert passes_are_independent(DATA["cache"]()) and not passes_are_independent(concatenated())
+    assert not passes_are_independent(examples().flat_map(lambda x, y: shuffled()))
+    source, read = GlobalBatches(examples().batch(8).element_spec, 1, lambda: True), []
     for _ in range(3):
-        feed.begin()
+        source.begin()
         batches = iter(range(1, 5))
-        assert [feed.skip(batches) for _ in range(5)] == [True] * 4 + [False]
+        assert [source.skip(batches) for _ in range(5)] == [True] * 4 + [False]
         read.append(4 - len(list(batches)))
     assert read == [4, 1, 1]
 
@@ -276,7 +278,7 @@ def test_another_runs_folder_is_refused(tmp_path):
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_second_run_is_refused(is_remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(_lock, "RENEWAL_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.3)
     folder = f"ram://{tmp_path.name}/run" if is_remote else tmp_path
 
     def second(epoch, logs):
@@ -288,6 +290,31 @@ def test_a_second_run_is_refused(is_remote, tmp_path, monkeypatch):
         tf.io.write_file(f"{folder}/lease", "of a run that was killed")
     resumed = run(folder, make=lambda: sgd_model(seed=7))
     assert_same_run(resumed, run(None))
+
+
+def test_a_run_that_lost_its_lease_saves_nothing(tmp_path):
+    folder, theirs = f"ram://{tmp_path.name}/run", f"lease-{'0' * 32}"
+
+    def take_over(epoch, logs):
+        (ours,) = tf.io.gfile.listdir(folder)
+        tf.io.gfile.rename(f"{folder}/{ours}", f"{folder}/{theirs}")
+
+    with pytest.raises(ValueError, match="Another run is using"):
+        run(folder, callbacks=[LambdaCallback(on_epoch_end=take_over)])
+    assert tf.io.gfile.listdir(folder) == [theirs]
+
+
+@pytest.mark.parametrize(
+    "name, message", [("run[lr=0.1]", r"free of `\[`"), ("read-only/run", "may write to")]
+)
+def test_an_unusable_folder_is_refused_before_training(name, message, tmp_path, monkeypatch):
+    (tmp_path / "read-only").mkdir(0o555)
+    if os.geteuid() == 0:  # Root may write anywhere.
+        monkeypatch.setattr(os, "access", lambda path, mode: bool(os.stat(path).st_mode & 0o200))
+    model = sgd_model()
+    with pytest.raises(ValueError, match=f"`checkpoint_dir` must be .*{message}"):
+        run(tmp_path / name, make=lambda: model)
+    assert int(model.optimizer.iterations) == 0 and not (tmp_path / name).exists()
 
 
 def run_to(epochs, folder):

@@ -165,8 +165,8 @@ def test_subclassed_model_with_fewer_examples_than_replicas(mirrored):
         model = Noisy()
         model.compile(keras.optimizers.SGD(0.0))
     data = tf.data.Dataset.from_tensors(tf.zeros((1, 4)))
-    for feed in (data, lambda context: data):
-        first, second = distribute.fit(model, feed, 2, verbose=0).history["loss"]
+    for given in (data, lambda context: data):
+        first, second = distribute.fit(model, given, 2, verbose=0).history["loss"]
         assert 0 < first != second > 0
 
 

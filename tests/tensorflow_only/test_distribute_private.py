@@ -10,6 +10,7 @@ import tensorflow as tf
 from helpers import batches, small_model
 from scripts import ROOT
 
+from tf_generic_adam import _objects
 from tf_generic_adam._compat import distribute as private
 
 
@@ -49,9 +50,20 @@ def test_attribute_that_only_a_cluster_has(name, module):
 
 def test_keras_hands_its_dataset_to_the_strategy(model):
     seen = []
-    with private.without_strategy(model, lambda dataset: seen.append(dataset) or dataset):
+    with private.dataset_intercepted(model, lambda dataset: seen.append(dataset) or dataset):
         model.evaluate(*batches(1), verbose=0)
     assert [isinstance(dataset, tf.data.Dataset) for dataset in seen] == [True]
+
+
+def test_layers_and_optimizers_keep_the_order_in_which_checkpoints_number_them():
+    inner, outer = keras.layers.Identity(), keras.layers.Identity()
+    nested = keras.Sequential([inner])
+    model = keras.Sequential([nested, outer])
+    model.compile("sgd")
+    nested.optimizers = {"a": [first := keras.optimizers.SGD(), model.optimizer]}
+    inner.optimizer = second = keras.optimizers.SGD()
+    assert _objects.layers_of(model) == [model, nested, outer, inner]
+    assert _objects.optimizers_of(model) == [model.optimizer, first, second]
 
 
 def test_seeds_are_recognised():
@@ -61,5 +73,5 @@ def test_seeds_are_recognised():
 
 
 def test_distribute_imports_nothing_private():
-    for path in (ROOT / "tf_generic_adam/distribute").glob("*.py"):
+    for path in (ROOT / "tf_generic_adam/distribute").rglob("*.py"):
         assert not re.search(r"keras\.src|tensorflow\.python", path.read_text()), path

@@ -63,6 +63,13 @@ def test_a_frozen_chief_ends_the_run(script):
     assert "chief 0 has been frozen for 1 s" in output
 
 
+def test_the_timeout_comes_from_the_environment(script):
+    path = script("print('waits', os.environ['GENERIC_ADAM_TIMEOUT'])")
+    given, bad = (os.environ | {"GENERIC_ADAM_TIMEOUT": text} for text in ("1e3", "soon"))
+    assert "waits 1000.0" in Launch(path, env=given).finish()
+    assert "Received: 'soon'" in Launch(path, env=bad).finish(2)
+
+
 @pytest.mark.parametrize("gpus, expected", [("4,5,6,7,8", ["4,5", "6,7"]), ("4", ["", ""])])
 def test_workers_divide_the_gpus(script, gpus, expected):
     body = """print(repr(os.environ['CUDA_VISIBLE_DEVICES']))

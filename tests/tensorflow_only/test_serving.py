@@ -336,6 +336,17 @@ def applying(function, shape=(4,)):
     return keras.Model(x, layers.Lambda(function, output_shape=shape)(x))
 
 
+def test_a_frozen_mask_may_hold_infinity(tmp_path):
+    dense = layers.Dense(2, "softmax", name="weights", trainable=False)
+    model = keras.Sequential([keras.Input((1,), name="x"), dense])
+    dense.bias.assign([0, -np.inf])
+    served = Server(serving.export(model, tmp_path))(x=np.ones((1, 1), "float32"))
+    assert served["weights"].tolist() == [[1, 0]]
+    dense.bias.assign([0, np.nan])
+    with pytest.raises(ValueError, match="bias' holds NaN"):
+        serving.export(model, tmp_path)
+
+
 def broken():
     model = small_model()
     model.weights[1].assign([0, np.inf, 0, 0])

@@ -12,6 +12,7 @@ import tensorflow as tf
 from helpers import small_model
 
 from tf_generic_adam import serving
+from tf_generic_adam._saving.lease import Lease
 from tf_generic_adam.serving import _versions
 
 gfile = tf.io.gfile
@@ -67,6 +68,20 @@ def test_racing_exports_each_get_a_whole_version(base, tmp_path):
     assert sorted(map(int, gfile.listdir(base))) == list(range(9, 16))
     for folder, version in zip(sources, versions):
         assert contents(version) == dict.fromkeys(FILES, folder.name)
+
+
+@pytest.mark.parametrize("name, number", [(f"lease-{'0' * 32}", 1), ("saved_model.pb", 2)])
+def test_a_leased_number_is_given_up_only_if_it_was_filled(name, number, tmp_path, monkeypatch):
+    base, acquire = f"ram://{uuid.uuid4().hex}/m", Lease.acquire
+
+    def acquire_beside_a_rival(lease):
+        is_ours = acquire(lease)
+        tf.io.write_file(f"{base}/1/{name}", "of another export")
+        return is_ours
+
+    monkeypatch.setattr(Lease, "acquire", acquire_beside_a_rival)
+    assert _versions.publish(source(tmp_path, "a"), base) == f"{base}/{number}"
+    assert contents(f"{base}/1")[name] == "of another export"
 
 
 def test_a_server_never_finds_a_graph_without_the_rest(base, tmp_path, monkeypatch):

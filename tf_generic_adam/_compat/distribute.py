@@ -3,19 +3,20 @@
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow.python.eager.context import context
 
-Kind = TypeVar("Kind")
+from tf_generic_adam._objects import layers_of
 
 
-def unwatched(make: Callable[[], tf.distribute.Strategy]) -> tf.distribute.Strategy:
-    """Makes a multi-worker strategy without TensorFlow's two watches over its tasks.
+def without_health_checks(make: Callable[[], tf.distribute.Strategy]) -> tf.distribute.Strategy:
+    """Makes a multi-worker strategy without TensorFlow's coordination service and health check.
 
-    One waits for an absent task while holding Python's lock, and neither has a public timeout.
+    The first waits for an absent task while holding Python's lock, and neither has a public
+    timeout. `Cluster.with_timeout` does their job.
     """
     context().configure_coordination_service(service_type="")
     strategy = make()
@@ -23,21 +24,23 @@ def unwatched(make: Callable[[], tf.distribute.Strategy]) -> tf.distribute.Strat
     return strategy
 
 
-def resolver_of(strategy: tf.distribute.Strategy) -> Any:
-    """`ParameterServerStrategy` leaves its public `cluster_resolver` empty."""
+def resolver_of(
+    strategy: tf.distribute.Strategy,
+) -> tf.distribute.cluster_resolver.ClusterResolver | None:
+    """The strategy's cluster resolver, which `ParameterServerStrategy` does not make public."""
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
         return strategy._cluster_resolver
     return strategy.cluster_resolver
 
 
 @contextlib.contextmanager
-def without_strategy(
+def dataset_intercepted(
     model: keras.Model, on_dataset: Callable[[tf.data.Dataset], tf.data.Dataset]
 ) -> Iterator[None]:
     """Has Keras' `fit`, `evaluate` or `predict` treat its data as one process would.
 
-    Keras first hands the dataset that it has made to the model's strategy. `on_dataset` gets it
-    instead, and from then on the model has no strategy.
+    Keras first hands the dataset that it has made to the model's strategy. A fake strategy passes
+    it to `on_dataset`, and from then on the model has none. `distribute/_loop/control.py` says why.
     """
 
     def hand_over(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -55,33 +58,40 @@ def without_strategy(
 
 
 @contextlib.contextmanager
-def compiled_losses_wrapped(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def compiled_losses_wrapped(
+    model: keras.Model, wrap: Callable[[keras.Loss], object]
+) -> Iterator[None]:
     """For a while, each output of a built model has the loss `wrap(loss)`."""
-    entries = (model._compile_loss._flat_losses if model._compile_loss else None) or []
-    before = list(entries)
-    entries[:] = [type(e)(e.path, wrap(e.loss), e.loss_weights, e.name) for e in before]
+    losses = (model._compile_loss._flat_losses if model._compile_loss else None) or []
+    before = list(losses)
+    losses[:] = [type(e)(e.path, wrap(e.loss), e.loss_weights, e.name) for e in before]
     try:
         yield
     finally:
-        entries[:] = before
+        losses[:] = before
 
 
 def output_loss_metrics(model: keras.Model) -> list[keras.Metric]:
+    """The metrics in which a model with several outputs tracks the loss of each."""
     return list(model._compile_loss.metrics) if model._compile_loss else []
 
 
-def storage_of(variable: keras.Variable) -> Any:
+def storage_of(variable: keras.Variable) -> tf.Variable | None:
     """TensorFlow's variable, even in a `StatelessScope`. None if it was made in one."""
     return variable._value
 
 
-def move(variable: keras.Variable, home: tf.Variable) -> None:
-    variable._value = home
+def move(variable: keras.Variable, storage: tf.Variable) -> None:
+    """Has a Keras variable keep its value in another `tf.Variable`."""
+    variable._value = storage
 
 
 @contextlib.contextmanager
 def own_losses_kept(model: keras.Model) -> Iterator[None]:
-    """Around a wait for other replicas, whose calls make each layer forget its `add_loss`."""
+    """Keeps a replica's `add_loss` terms while it waits for the others.
+
+    The replicas share their layers, and a call in another replica makes each layer forget them.
+    """
     known = [(layer._loss_ids, set(layer._loss_ids)) for layer in layers_of(model)]
     yield
     for ids, before in known:
@@ -89,34 +99,15 @@ def own_losses_kept(model: keras.Model) -> Iterator[None]:
         ids.update(before)
 
 
-def held(value: Any, kind: type[Kind]) -> Iterator[Kind]:
-    """The objects of `kind` in nested lists, tuples and dicts."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from held(item, kind)
-
-
-def layers_of(model: keras.Model) -> list[keras.Layer]:
-    """The model, and every layer that it holds at any depth."""
-    layers, seen = [model], {id(model)}
-    for layer in layers:
-        for inner in held(vars(layer), keras.Layer):
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                layers.append(inner)
-    return layers
-
-
 def state_of(model: keras.Model) -> list[keras.Variable]:
-    """All that a model reads, but for its metrics."""
+    """The variables that a checkpoint holds: the model's but for metrics, and the global seed."""
     skipped = {id(variable) for variable in model.metrics_variables}
     variables = [*model.variables, global_seed()]
     return list({id(v): v for v in variables if id(v) not in skipped}.values())
 
 
 def is_seed(variable: keras.Variable) -> bool:
+    """Whether `variable` is the state of a `keras.random.SeedGenerator`."""
     return bool(variable.name == "seed_generator_state")
 
 

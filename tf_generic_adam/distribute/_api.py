@@ -1,30 +1,36 @@
-"""Keras' own `fit`, `evaluate` and `predict`, with each batch's step shared among the replicas."""
+"""`fit`, `evaluate` and `predict`: Keras' own loops, with each batch divided among replicas.
+
+Each chooses a `Runner` for the model's strategy, and calls Keras with a `TrainFunction` and
+`DistributedCallbacks`. `_loop/control.py` says how those take control of the loop, and why.
+"""
 
 import contextlib
 import os
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam._compat.distribute import without_strategy
+from tf_generic_adam._objects import optimizers_of
 from tf_generic_adam.distribute import _refusals
 from tf_generic_adam.distribute._checkpoint.checkpoints import Checkpoints
 from tf_generic_adam.distribute._cluster.strategy import cluster_of, is_evaluator
-from tf_generic_adam.distribute._loop.callbacks import FitSupervisor, Supervisor
-from tf_generic_adam.distribute._loop.function import LOOPS, Rounds
-from tf_generic_adam.distribute._runners.all_reduce import Mirrored, MultiWorker
-from tf_generic_adam.distribute._runners.parameter_server import ParameterServer
-from tf_generic_adam.distribute._runners.runner import Team
-from tf_generic_adam.distribute._step.proxies import optimizers_of
+from tf_generic_adam.distribute._loop.callbacks import DistributedCallbacks
+from tf_generic_adam.distribute._loop.control import LOOPS, taken_over
+from tf_generic_adam.distribute._loop.fit_callbacks import FitCallbacks
+from tf_generic_adam.distribute._loop.function import TrainFunction
+from tf_generic_adam.distribute._runners.all_reduce import MirroredRunner, MultiWorkerRunner
+from tf_generic_adam.distribute._runners.one_device import OneDeviceRunner
+from tf_generic_adam.distribute._runners.parameter_server import ParameterServerRunner
+from tf_generic_adam.distribute._runners.runner import Runner
 from tf_generic_adam.distribute._step.step import StepName
 
-OwnData: TypeAlias = Callable[[tf.distribute.InputContext], tf.data.Dataset]
+DatasetFunction: TypeAlias = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 # `Any` stands for arrays, in any nest that `model.fit` takes.
-Data: TypeAlias = tf.data.Dataset | keras.utils.PyDataset | OwnData | Any
+Data: TypeAlias = tf.data.Dataset | keras.utils.PyDataset | DatasetFunction | Any
 Callbacks: TypeAlias = Sequence[keras.callbacks.Callback] | None
 
 
@@ -68,37 +74,39 @@ def fit(
     _check_loop("steps_per_epoch", steps_per_epoch, verbose)
     if is_evaluator():
         _refusals.refuse("training on an evaluator", "Call `distribute.evaluate` on that task.")
-    given, team = _listed(callbacks), _team_of(model)
+    given, runner = _listed(callbacks), _runner_for(model)
     _refusals.check_training(model, optimizers_of(model), given)
     x = _unpack(data, arguments)
     if callable(x) or isinstance(x, tf.data.Dataset | types.GeneratorType):
         arguments.setdefault("shuffle", False)
     checkpoints = None
     if checkpoint_dir is not None:
-        checkpoints = Checkpoints(checkpoint_dir, team)
+        checkpoints = Checkpoints(checkpoint_dir, runner)
 
     with checkpoints.opened() if checkpoints else contextlib.nullcontext():
         class_weight = arguments.get("class_weight")
-        train = Rounds(
-            team, "train_step", x, steps_per_epoch, shuffle=False, class_weight=class_weight
+        train = TrainFunction(
+            runner, "train_step", x, steps_per_epoch, shuffle=False, class_weight=class_weight
         )
-        test = Rounds(team, "test_step", validation_data, arguments.get("validation_steps"))
-        done = _epochs_done(team, checkpoints) if checkpoints else 0
+        test = TrainFunction(
+            runner, "test_step", validation_data, arguments.get("validation_steps")
+        )
+        done = _epochs_done(runner, checkpoints) if checkpoints else 0
         start = max(done, arguments.get("initial_epoch", 0))
-        if train.own or done >= epochs:
+        if train.per_worker or done >= epochs:
             arguments["initial_epoch"] = start
-        supervisor = FitSupervisor(team, train, test, given, verbose, checkpoints, start)
-        with _shared_out(model, train):
+        callback_list = FitCallbacks(runner, train, test, given, verbose, checkpoints, start)
+        with taken_over(model, train.on_dataset):
             model.fit(
                 train.data,
                 epochs=epochs,
                 steps_per_epoch=steps_per_epoch,
                 validation_data=test.data,
-                callbacks=[supervisor],
+                callbacks=[callback_list],
                 verbose=0,
                 **arguments,
             )
-    return supervisor.history
+    return callback_list.history
 
 
 def evaluate(
@@ -138,19 +146,20 @@ def predict(
 def _run(
     model: keras.Model,
     name: StepName,
-    x: Any,
+    x: Data,
     steps: int | None,
     callbacks: Callbacks,
     verbose: int | str,
     arguments: dict[str, Any],
 ) -> Any:
+    """Runs Keras' `evaluate` or `predict`, whichever loops over the step `name`."""
     _check_loop("steps", steps, verbose)
-    team = _team_of(model)
-    rounds = Rounds(team, name, x, steps)
-    supervisor = Supervisor(team, rounds, _listed(callbacks), verbose)
-    with _shared_out(model, rounds):
+    runner = _runner_for(model)
+    function = TrainFunction(runner, name, x, steps)
+    callback_list = DistributedCallbacks(runner, function, _listed(callbacks), verbose)
+    with taken_over(model, function.on_dataset):
         loop = getattr(model, LOOPS[name])
-        return loop(rounds.data, steps=steps, callbacks=[supervisor], verbose=0, **arguments)
+        return loop(function.data, steps=steps, callbacks=[callback_list], verbose=0, **arguments)
 
 
 def _check_loop(steps_name: str, steps: int | None, verbose: int | str) -> None:
@@ -166,7 +175,7 @@ def _listed(callbacks: Callbacks) -> list[keras.callbacks.Callback]:
     return list(keras.tree.flatten(callbacks or []))
 
 
-def _unpack(data: Data, arguments: dict[str, Any]) -> Any:
+def _unpack(data: Data, arguments: dict[str, Any]) -> Data:
     """Returns the inputs. A tuple's targets and weights go into `arguments`."""
     if not isinstance(data, tuple) or "y" in arguments:
         return data
@@ -178,8 +187,8 @@ def _unpack(data: Data, arguments: dict[str, Any]) -> Any:
     return data[0]
 
 
-def _inputs(model: keras.Model, data: Data) -> Any:
-    """A tuple is `(x, y)` only if the model is known not to take all of it."""
+def _inputs(model: keras.Model, data: Data) -> Data:
+    """The inputs in `data`. A tuple is `(x, y)` only if the model is known not to take it all."""
     if not isinstance(data, tuple) or not data:
         return data
     inputs = getattr(model, "inputs", None)
@@ -187,34 +196,24 @@ def _inputs(model: keras.Model, data: Data) -> Any:
     return data if takes_all and len(data) > 1 else data[0]
 
 
-def _team_of(model: keras.Model) -> Team:
+def _runner_for(model: keras.Model) -> Runner:
+    """Checks the model, and makes the runner for its strategy."""
     _refusals.check_model(model)
     strategy = model.distribute_strategy
     cluster = cluster_of(strategy)
     if cluster and "ps" in cluster.jobs:
-        return ParameterServer(model, cluster)
+        return ParameterServerRunner(model, cluster)
     if strategy.num_replicas_in_sync == 1:
-        return Team(model, cluster)
-    return MultiWorker(model, cluster) if cluster else Mirrored(model, None)
+        return OneDeviceRunner(model, cluster)
+    return MultiWorkerRunner(model, cluster) if cluster else MirroredRunner(model, None)
 
 
-def _epochs_done(team: Team, checkpoints: Checkpoints) -> int:
+def _epochs_done(runner: Runner, checkpoints: Checkpoints) -> int:
+    """The epochs that the checkpoint has finished. Raises unless all workers see the same."""
     done = checkpoints.progress.epochs if checkpoints.progress else 0
-    if len(set(team.everyones(done))) > 1:
+    if len(set(runner.all_gather(done))) > 1:
         raise ValueError(
             f"The workers see different checkpoints in {checkpoints.folder}. `checkpoint_dir` "
             "must be one folder that all of them share."
         )
     return done
-
-
-@contextlib.contextmanager
-def _shared_out(model: keras.Model, rounds: Rounds) -> Iterator[None]:
-    """The model has functions of its own only before and after."""
-    functions = model.train_function, model.test_function, model.predict_function
-    model.train_function = model.test_function = model.predict_function = None
-    try:
-        with without_strategy(model, rounds.on_dataset):
-            yield
-    finally:
-        model.train_function, model.test_function, model.predict_function = functions

@@ -1,11 +1,11 @@
-"""What cannot be shared out among replicas."""
+"""Errors for models, optimizers and callbacks that cannot work on several replicas."""
 
 from typing import NoReturn
 
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._compat.distribute import layers_of
+from tf_generic_adam._objects import layers_of
 from tf_generic_adam._variables import is_overwritten
 
 
@@ -14,6 +14,7 @@ def refuse(what: str, remedy: str) -> NoReturn:
 
 
 def check_model(model: keras.Model) -> None:
+    """Raises for a model that no loop can run under its strategy."""
     strategy = model.distribute_strategy
     if tf.distribute.has_strategy():
         refuse("a call inside `strategy.scope()`", "Call it after the `with` block.")
@@ -35,6 +36,7 @@ def check_model(model: keras.Model) -> None:
 
 
 def check_scope(strategy: tf.distribute.Strategy, variable: keras.Variable) -> None:
+    """Raises unless `variable` was made in the strategy's scope."""
     if not strategy.extended.variable_created_in_scope(variable.value):
         refuse(
             f"'{variable.path}', which was made outside the model's strategy",
@@ -45,6 +47,7 @@ def check_scope(strategy: tf.distribute.Strategy, variable: keras.Variable) -> N
 def check_training(
     model: keras.Model, optimizers: list[keras.Optimizer], callbacks: list[keras.callbacks.Callback]
 ) -> None:
+    """Raises for what only `fit` cannot work with."""
     if not model.compiled or not optimizers:
         refuse("a model without an optimizer", "Call `model.compile(...)` in the strategy's scope.")
     for optimizer in optimizers:

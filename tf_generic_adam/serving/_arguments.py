@@ -15,14 +15,16 @@ Nest = Any
 
 
 class Arguments(NamedTuple):
-    """The `tf.TensorSpec`s of a call."""
+    """The `tf.TensorSpec`s with which a model is called."""
 
-    # The one argument. Or several: a sequence by position, or a dict by keyword.
+    # Those of the one argument. With `several`, a sequence has one entry for each positional
+    # argument, and a dict one for each keyword.
     specs: Nest
     several: bool = False
 
 
 def arguments_of(model: keras.Model, batch: Nest, input_signature: Nest) -> Arguments:
+    """The specs from `input_signature`, or else the model's `keras.Input`s, or else `batch`."""
     if input_signature is not None:
         return _from_signature(model, input_signature)
     declared = declared_inputs(model)
@@ -68,7 +70,7 @@ def with_arrays(batch: Nest) -> Nest:
 
 
 def _spec(model: keras.Model, shape: Nest, dtype: Nest, name: str | None = None) -> tf.TensorSpec:
-    """Frees the batch size, unless a layer keeps a state for each row."""
+    """A spec with a free batch size, unless a stateful layer needs a fixed one."""
     if len(shape) and not any(layer.stateful for layer in parts_of(model, keras.layers.RNN)):
         shape = [None, *shape[1:]]
     return tf.TensorSpec(shape, dtype, name)
@@ -114,7 +116,11 @@ def _is_by_position(model: keras.Model, specs: Nest) -> bool:
 
 
 def _takes_several(model: keras.Model) -> bool:
-    """Tells `call(a, b)` and `call(a, b=None)` from `call([a, b], mask=None)`."""
+    """Whether a subclassed model's `call` takes its inputs as several arguments.
+
+    `call(a, b)` and `call(a, b=None)` do, and `call([a, b], mask=None)` does not. Where the
+    signature leaves it open, the shapes that Keras recorded at `build` decide.
+    """
     if declared_inputs(model) is not None:
         return False
     parameters = inspect.signature(model.call).parameters.values()

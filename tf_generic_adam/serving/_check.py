@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_generic_adam.serving import _session
 from tf_generic_adam.serving._parts import parts_of
-from tf_generic_adam.serving._signature import Batch, Signature
+from tf_generic_adam.serving._signature import NamedArrays, Signature
 
 _SERVER_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "-1",
@@ -29,14 +29,17 @@ _RANDOM_OPERATIONS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal
 
 
 class Reference:
-    """The model's own answers."""
+    """Computes the answers that an export should give, with the Keras model itself."""
 
     def __init__(self, signature: Signature, variables: Sequence[tf.Variable]) -> None:
         self.signature = signature
         self._state = [variable for variable in variables if not variable.trainable]
 
-    def answers(self, requests: Sequence[Batch]) -> list[Batch]:
-        """Seeds and other state move on from one request to the next, and are then put back."""
+    def answers(self, requests: Sequence[NamedArrays]) -> list[NamedArrays]:
+        """The model's answer to each request, in turn.
+
+        As on the server, seeds and other state move on with each. They are put back at the end.
+        """
         before = [tf.identity(variable) for variable in self._state]
         try:
             return [self._answer(request) for request in requests]
@@ -44,28 +47,29 @@ class Reference:
             for variable, value in zip(self._state, before, strict=True):
                 variable.assign(value)
 
-    def _answer(self, request: Batch) -> Batch:
+    def _answer(self, request: NamedArrays) -> NamedArrays:
         specs = self.signature.specs.items()
         outputs = self.signature.call(*(tf.constant(request[n], spec.dtype) for n, spec in specs))
         return _arrays({name: output.numpy() for name, output in outputs.items()})
 
 
 def check(
-    folder: pathlib.Path, operations: set[str], reference: Reference, requests: list[Batch]
+    folder: pathlib.Path, operations: set[str], reference: Reference, requests: list[NamedArrays]
 ) -> None:
     """Raises unless the SavedModel in `folder`, made of `operations`, answers as the model does."""
     served, expected = answers_of_export(folder, requests), reference.answers(requests)
     tolerance = _tolerance(reference.signature.model)
     unrepeatable: set[str] = set()
     if any(operation.startswith(_RANDOM_OPERATIONS) for operation in operations):
-        # `tf.random` keeps a state that no other process shares.
+        # No other process can repeat what `tf.random` draws. An output that changes from one
+        # call to the next is therefore compared only in its shape and in being finite.
         for _ in range(3):
             for one, other in zip(expected, reference.answers(requests), strict=True):
                 unrepeatable |= {name for name in one if not _agree(one[name], other[name], 0)}
-    for request, ours, theirs in zip(requests, served, expected, strict=True):
-        for name in theirs:
+    for request, actual, wanted in zip(requests, served, expected, strict=True):
+        for name in wanted:
             if not _agree(
-                ours[name], theirs[name], math.inf if name in unrepeatable else tolerance
+                actual[name], wanted[name], math.inf if name in unrepeatable else tolerance
             ):
                 shapes = {key: array.shape for key, array in request.items()}
                 raise RuntimeError(
@@ -75,7 +79,7 @@ def check(
                 )
 
 
-def answers_of_export(folder: pathlib.Path, requests: list[Batch]) -> list[Batch]:
+def answers_of_export(folder: pathlib.Path, requests: list[NamedArrays]) -> list[NamedArrays]:
     """Runs a SavedModel in another process, on the CPU, without Keras or this package."""
     environment = os.environ | _SERVER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory() as scratch:
@@ -101,18 +105,24 @@ def answers_of_export(folder: pathlib.Path, requests: list[Batch]) -> list[Batch
         return [_arrays(answer) for answer in pickle.loads(answers_file.read_bytes())]
 
 
-def _arrays(outputs: dict[str, object]) -> Batch:
+def _arrays(outputs: dict[str, object]) -> NamedArrays:
     return {name: np.asarray(output) for name, output in outputs.items()}
 
 
 def _text_libraries() -> list[pathlib.Path]:
-    """TF Serving is built with TensorFlow Text's operations, which KerasHub's tokenizers use."""
+    """The libraries of TensorFlow Text's operations, if it is in use.
+
+    KerasHub's tokenizers need them, and TF Serving is built with them.
+    """
     text = sys.modules.get("tensorflow_text")
     return [] if text is None else sorted(pathlib.Path(text.__path__[0]).glob("python/ops/*.so"))
 
 
 def _tolerance(model: keras.Model) -> float:
-    """A graph may fuse operations that run apart in eager mode, and so round otherwise."""
+    """By how much the export may differ from the model, relative to an output's size.
+
+    A graph may fuse operations that run apart in eager mode, and so round otherwise.
+    """
     layers = parts_of(model, keras.Layer)
     narrow = any("16" in str(layer.compute_dtype) or layer.quantization_mode for layer in layers)
     # A GPU multiplies float32 with the 10-bit fractions of float16.
@@ -121,14 +131,15 @@ def _tolerance(model: keras.Model) -> float:
     return 5e-2 if narrow or narrow_gpu else 1e-3
 
 
-def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
-    if ours.shape != theirs.shape:
+def _agree(actual: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
+    """Whether two outputs differ by at most `tolerance`: in size, or for integers in number."""
+    if actual.shape != wanted.shape:
         return False
-    if theirs.dtype.kind not in "fc":
+    if wanted.dtype.kind not in "fc":
         # Rounding may settle a tie, as in an argmax, the other way.
-        return bool(np.sum(ours != theirs) <= min(tolerance, 1) * theirs.size)
-    finite = np.isfinite(theirs)
-    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        return bool(np.sum(actual != wanted) <= min(tolerance, 1) * wanted.size)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(actual[~finite], wanted[~finite], equal_nan=True):
         return False
-    size = np.abs(theirs[finite]).max(initial=1e-3)
-    return bool((np.abs(ours[finite] - theirs[finite]) <= size * tolerance).all())
+    size = np.abs(wanted[finite]).max(initial=1e-3)
+    return bool((np.abs(actual[finite] - wanted[finite]) <= size * tolerance).all())

@@ -1,6 +1,6 @@
-"""Stand-ins for operations that a CPU without XLA would refuse, or get wrong.
+"""Replacements for operations that a CPU without XLA would refuse, or get wrong.
 
-A saved node does not tell its inputs' sizes, so each stand-in reads them as it runs.
+A saved node does not tell its inputs' sizes, so each replacement reads them as it runs.
 """
 
 import dataclasses
@@ -18,27 +18,29 @@ _TRANSPOSED_CONVOLUTIONS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 
 
 @dataclasses.dataclass(frozen=True)
-class StandIn:
+class Replacement:
+    """A function to call in place of a node, and the specs to trace it with."""
+
     function: Callable[..., tf.Tensor]
     inputs: Sequence[tf.TensorSpec]
 
 
-def stand_in_for(node: NodeDef, function: FunctionDef) -> StandIn | None:
+def replacement_for(node: NodeDef, function: FunctionDef) -> Replacement | None:
     """What to run in place of a node of `function`, if anything."""
     if node.op == "Mean" and _dtype(node, "T") == tf.float16:
         keepdims = "keep_dims" in node.attr and node.attr["keep_dims"].b
-        return StandIn(functools.partial(_mean, keepdims=keepdims), _specs(node, "T", "Tidx"))
+        return Replacement(functools.partial(_mean, keepdims=keepdims), _specs(node, "T", "Tidx"))
     if node.op == "XlaDynamicUpdateSlice":
-        return StandIn(_update_slice, _specs(node, "T", "T", "Tindices"))
+        return Replacement(_update_slice, _specs(node, "T", "T", "Tindices"))
     if node.op in _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS:
-        return _Convolution(node).stand_in(was_compiled=NEEDS_XLA in function.attr)
+        return _Convolution(node).replacement(was_compiled=NEEDS_XLA in function.attr)
     if node.op == "Reshape" and _constant(node.input[1], function) == [-1, -1]:
-        return StandIn(_flatten, _specs(node, "T", "Tshape"))
+        return Replacement(_flatten, _specs(node, "T", "Tshape"))
     return None
 
 
 def _dtype(node: NodeDef, attribute: str) -> tf.DType:
-    """A saved node omits what has its default value, which for an index is int32."""
+    """A node's dtype attribute. A saved node omits a default, which for an index is int32."""
     return tf.as_dtype(node.attr[attribute].type) if attribute in node.attr else tf.int32
 
 
@@ -51,6 +53,7 @@ def _integers(node: NodeDef, attribute: str) -> list[int]:
 
 
 def _constant(tensor_name: str, function: FunctionDef) -> object:
+    """The value of a tensor of `function`, or None if it is no constant."""
     name = tensor_name.partition(":")[0]
     for node in function.node_def:
         if node.name == name and node.op == "Const":
@@ -59,17 +62,17 @@ def _constant(tensor_name: str, function: FunctionDef) -> object:
 
 
 def _flatten(x: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    """Older releases of Keras' `Flatten` leave both sizes open if they know neither."""
+    """Replaces a reshape to `[-1, -1]`, which older Keras' `Flatten` makes for unknown sizes."""
     return tf.reshape(x, [tf.shape(x)[0], -1])
 
 
 def _mean(x: tf.Tensor, axes: tf.Tensor, keepdims: bool) -> tf.Tensor:
-    """The CPU sums float16 in float16, which overflows."""
+    """A mean that sums in float32. The CPU would sum float16 in float16, which overflows."""
     return tf.cast(tf.reduce_mean(tf.cast(x, tf.float32), axes, keepdims), x.dtype)
 
 
 def _update_slice(x: tf.Tensor, update: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
-    """`keras.ops.slice_update`. Like XLA, it moves the start so that the update fits."""
+    """`keras.ops.slice_update` without XLA. It too moves the start so that the update fits."""
     room = tf.shape(x, tf.int64) - tf.shape(update, tf.int64)
     start = tf.clip_by_value(tf.cast(start, tf.int64), 0, room)
     positions = tf.where(tf.ones_like(update, tf.bool)) + start
@@ -77,7 +80,10 @@ def _update_slice(x: tf.Tensor, update: tf.Tensor, start: tf.Tensor) -> tf.Tenso
 
 
 class _Convolution:
-    """A CPU wants the channels last. Only `Conv2D` takes groups or a dilation there."""
+    """Rewrites a convolution in the forms that a CPU has.
+
+    A CPU wants the channels last, and only its `Conv2D` takes groups or a dilation.
+    """
 
     def __init__(self, node: NodeDef) -> None:
         self.operation = node.op
@@ -93,15 +99,15 @@ class _Convolution:
             pairs = [pads[2 * axis : 2 * axis + 2] for axis in self.order]
             self.options["explicit_paddings"] = [pad for pair in pairs for pad in pair]
 
-    def stand_in(self, was_compiled: bool) -> StandIn | None:
+    def replacement(self, was_compiled: bool) -> Replacement | None:
         dilated = max(self.dilations) > 1 and self.operation != "Conv2D"
         may_have_groups = was_compiled and self.operation in ("Conv2D", "Conv3D")
         if not (self.channels_first or dilated or may_have_groups):
             return None
         tensor = tf.TensorSpec([None] * self.rank, self.dtype)
         if self.operation in _CONVOLUTIONS:
-            return StandIn(self._forward, [tensor, tensor])
-        return StandIn(self._transposed, [tf.TensorSpec([self.rank], tf.int32), tensor, tensor])
+            return Replacement(self._forward, [tensor, tensor])
+        return Replacement(self._transposed, [tf.TensorSpec([self.rank], tf.int32), tensor, tensor])
 
     def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         x, kernel = tf.transpose(x, self.order), self._dilate(kernel)
@@ -115,7 +121,7 @@ class _Convolution:
             )
         else:
             y = self._convolve(x, kernel)
-        return self._in_first_order(y)
+        return self._in_original_order(y)
 
     def _transposed(self, shape: tf.Tensor, kernel: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         y = getattr(tf.raw_ops, self.operation)(
@@ -124,17 +130,18 @@ class _Convolution:
             out_backprop=tf.transpose(x, self.order),
             **self.options,
         )
-        return self._in_first_order(y)
+        return self._in_original_order(y)
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return getattr(tf.raw_ops, self.operation)(input=x, filter=kernel, **self.options)
 
     def _by_channel(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        """With a group for each channel, as in ConvNeXt, this is much quicker than `Conv2D`."""
+        """A convolution with a group for each channel, as in ConvNeXt. `Conv2D` is slow at it."""
         kernel = tf.reshape(kernel, [tf.shape(kernel)[0], tf.shape(kernel)[1], tf.shape(x)[3], -1])
         return tf.raw_ops.DepthwiseConv2dNative(input=x, filter=kernel, **self.options)
 
     def _by_group(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """A grouped 3D convolution, as one plain convolution for each group."""
         groups = tf.shape(x)[4] // tf.shape(kernel)[3]
 
         def split_channels(tensor: tf.Tensor) -> tf.Tensor:
@@ -158,5 +165,5 @@ class _Convolution:
                 kernel = tf.gather(padded, sources, axis=axis)
         return kernel
 
-    def _in_first_order(self, y: tf.Tensor) -> tf.Tensor:
+    def _in_original_order(self, y: tf.Tensor) -> tf.Tensor:
         return tf.transpose(y, [self.order.index(axis) for axis in range(self.rank)])

@@ -5,14 +5,14 @@ import pathlib
 import tempfile
 
 import keras
-import numpy as np
 
 from tf_generic_adam import _checks
-from tf_generic_adam._variables import dtype_of, path_of, to_array
+from tf_generic_adam._saving.finite import first_nonfinite
+from tf_generic_adam._saving.paths import checked_folder, is_url
 from tf_generic_adam.distribute import is_chief
 from tf_generic_adam.serving import _check, _graph, _parts, _requests, _saved_model, _versions
 from tf_generic_adam.serving._arguments import Nest, arguments_of
-from tf_generic_adam.serving._signature import Batch, Signature
+from tf_generic_adam.serving._signature import NamedArrays, Signature
 
 
 def export(
@@ -49,10 +49,17 @@ def export(
         _checks.refuse(
             "model", model, "a built Keras model. Call it on a batch, or train it, first"
         )
-    base = _versions.checked_base(base_dir)
+    base = checked_folder("base_dir", base_dir)
+    if not is_url(base):
+        # The server is given the absolute path, so that must pass too.
+        checked_folder("base_dir", os.path.abspath(base))
     if not is_chief():
         return None
-    _require_finite_weights(model)
+    if broken := first_nonfinite(model.weights):
+        raise ValueError(
+            f"The weight '{broken}' holds NaN or infinity, so nothing was exported. "
+            "Go back to an earlier checkpoint, and consider `skip_nonfinite=True`."
+        )
     signature = Signature(model, arguments_of(model, warmup_inputs, input_signature))
     batch = None if warmup_inputs is None else signature.named(warmup_inputs)
     with tempfile.TemporaryDirectory() as scratch:
@@ -62,22 +69,14 @@ def export(
         with _parts.without_cudnn(model):
             _write_checked(signature, batch, folder)
         version = _versions.publish(folder, base)
-    return version if _versions.is_url(version) else pathlib.Path(version)
+    return version if is_url(version) else pathlib.Path(version)
 
 
-def _write_checked(signature: Signature, batch: Batch | None, folder: pathlib.Path) -> None:
+def _write_checked(signature: Signature, batch: NamedArrays | None, folder: pathlib.Path) -> None:
+    """Writes the SavedModel into `folder`, and raises unless it answers as the model does."""
     module = _saved_model.trace(signature)
     _saved_model.save(module, folder)
     operations = _graph.make_servable(folder, signature.specs)
     reference = _check.Reference(signature, module.weights)
     requests = _requests.choose(signature, batch, lambda request: reference.answers([request])[0])
     _check.check(folder, operations, reference, requests)
-
-
-def _require_finite_weights(model: keras.Model) -> None:
-    for weight in model.weights:
-        if "float" in dtype_of(weight) and not np.isfinite(to_array(weight)).all():
-            raise ValueError(
-                f"The weight '{path_of(weight)}' holds NaN or infinity, so nothing was exported. "
-                "Go back to an earlier checkpoint, and consider `skip_nonfinite=True`."
-            )

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tf_generic_adam._compat.serving import NEEDS_XLA
-from tf_generic_adam.serving._cpu_operations import StandIn, stand_in_for
+from tf_generic_adam.serving._cpu_operations import Replacement, replacement_for
 from tf_generic_adam.serving._saved_model import SIGNATURE_NAME
 
 # A part of an operation's name, and why the server cannot run it.
@@ -51,17 +51,17 @@ def _edit(function: FunctionDef, library: FunctionDefLibrary) -> None:
         # The server has none of the GPUs or tasks of this machine.
         if node.device not in ("", "/device:CPU:0"):
             node.ClearField("device")
-        if stand_in := stand_in_for(node, function):
-            _replace(node, stand_in, library)
+        if replacement := replacement_for(node, function):
+            _replace(node, replacement, library)
     for owner in (function, *function.node_def):
         if NEEDS_XLA in owner.attr:
             del owner.attr[NEEDS_XLA]
 
 
-def _replace(node: NodeDef, stand_in: StandIn, library: FunctionDefLibrary) -> None:
+def _replace(node: NodeDef, replacement: Replacement, library: FunctionDefLibrary) -> None:
     """Turns the node into a call. Its result is still named `output`, so no reader changes."""
-    function = tf.function(stand_in.function, autograph=False)
-    traced = function.get_concrete_function(*stand_in.inputs)
+    function = tf.function(replacement.function, autograph=False)
+    traced = function.get_concrete_function(*replacement.inputs)
     library.function.extend([traced.function_def, *traced.graph.as_graph_def().library.function])
     node.op = "PartitionedCall"
     # Names that start with an underscore are notes, such as the result's shape, and still hold.

@@ -1,38 +1,34 @@
-"""The layers and lookup tables that a model is made of."""
+"""The layers and lookup tables that go into an export."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import tensorflow as tf
 
-Part = TypeVar("Part")
+from tf_generic_adam._objects import Kind, find
 
 
-def parts_of(model: keras.Model, *kinds: type[Part]) -> list[Part]:
-    """All that the model holds of these kinds, even what Keras does not track."""
-    found: dict[int, object] = {}
-    pending: list[object] = [model]
-    while pending:
-        item = pending.pop()
-        if id(item) in found:
-            continue
-        found[id(item)] = item
-        if isinstance(item, keras.Layer | tf.Module):
-            pending += vars(item).values()
-        elif isinstance(item, Mapping):
-            pending += item.values()
-        elif isinstance(item, list | tuple | set):
-            pending += item
-        elif hasattr(item, "signatures"):  # A loaded SavedModel, as in a `TFSMLayer`.
-            pending += tf.train.TrackableView(item).descendants()
-    return [item for item in found.values() if isinstance(item, kinds)]
+def parts_of(model: keras.Model, *kinds: type[Kind]) -> list[Kind]:
+    """The model's objects of these kinds, also those in a `tf.Module` or a loaded SavedModel."""
+    return find(model, *kinds, contents=_contents)
+
+
+def _contents(value: object) -> Iterable[object]:
+    if isinstance(value, keras.Layer | tf.Module):
+        return vars(value).values()
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, set):
+        return value
+    if hasattr(value, "signatures"):  # A loaded SavedModel, as in a `TFSMLayer`.
+        return tf.train.TrackableView(value).descendants()
+    return ()
 
 
 @contextlib.contextmanager
 def without_cudnn(model: keras.Model) -> Iterator[None]:
-    """On a machine with a GPU, recurrent layers would pick operations that no CPU has."""
+    """Turns cuDNN off in recurrent layers, which beside a GPU pick operations that no CPU has."""
     with contextlib.ExitStack() as stack:
         for layer in parts_of(model, keras.layers.LSTM, keras.layers.GRU):
             stack.callback(setattr, layer, "use_cudnn", layer.use_cudnn)

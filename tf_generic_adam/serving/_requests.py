@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tf_generic_adam import _checks
 from tf_generic_adam.serving._parts import parts_of
-from tf_generic_adam.serving._signature import Batch, Signature
+from tf_generic_adam.serving._signature import NamedArrays, Signature
 
 # Returns the model's own answer to a batch.
-Ask = Callable[[Batch], Batch]
+Ask = Callable[[NamedArrays], NamedArrays]
 
 _MADE_UP_LENGTHS = (8, 96)
 _OTHER_LENGTHS: tuple[Callable[[int], int], ...] = (
@@ -23,8 +23,11 @@ _OTHER_LENGTHS: tuple[Callable[[int], int], ...] = (
 )
 
 
-def choose(signature: Signature, batch: Batch | None, ask: Ask) -> list[Batch]:
-    """A batch, then the same at another batch size and at another length, where those are free."""
+def choose(signature: Signature, batch: NamedArrays | None, ask: Ask) -> list[NamedArrays]:
+    """The requests to check: a batch, and the same at another batch size and another length.
+
+    Either of the last two is left out if that size is fixed, or if the model takes no other.
+    """
     try:
         first = _first_usable(_made_up(signature) if batch is None else [batch], ask)
     except Exception as error:
@@ -44,8 +47,8 @@ def choose(signature: Signature, batch: Batch | None, ask: Ask) -> list[Batch]:
     return requests
 
 
-def _first_usable(batches: Iterable[Batch], ask: Ask) -> Batch:
-    """The first batch on which a wrong export would show. Otherwise raises the first's fault."""
+def _first_usable(batches: Iterable[NamedArrays], ask: Ask) -> NamedArrays:
+    """The first batch that the model answers with numbers. If none, raises the first error."""
     faults: list[Exception] = []
     for batch in batches:
         try:
@@ -56,7 +59,8 @@ def _first_usable(batches: Iterable[Batch], ask: Ask) -> Batch:
     raise faults[0] if faults else LookupError("There is no batch to try.")
 
 
-def _require_numbers(answer: Batch) -> None:
+def _require_numbers(answer: NamedArrays) -> None:
+    """Raises for an answer so empty that a wrong export would give it too."""
     if not any(output.size for output in answer.values()):
         raise ValueError("Every output is empty.")
     for name, output in answer.items():
@@ -65,8 +69,8 @@ def _require_numbers(answer: Batch) -> None:
 
 
 def _resized(
-    batch: Batch, signature: Signature, axes: slice, new_size: Callable[[int], int]
-) -> Batch | None:
+    batch: NamedArrays, signature: Signature, axes: slice, new_size: Callable[[int], int]
+) -> NamedArrays | None:
     """Cuts or repeats the batch along those `axes` that are free. None if that changes nothing."""
     resized = dict(batch)
     for name, array in batch.items():
@@ -78,13 +82,14 @@ def _resized(
     return resized if any(resized[name].shape != batch[name].shape for name in batch) else None
 
 
-def _made_up(signature: Signature) -> Iterator[Batch]:
-    """Batches that most models accept, the more telling ones first."""
+def _made_up(signature: Signature) -> Iterator[NamedArrays]:
+    """Batches that most models accept, those first that are likeliest to show a wrong export."""
     for spec in signature.specs.values():
         if spec.shape.rank is None:
             _checks.refuse("warmup_inputs", None, f"given, since '{spec.name}' has no known rank")
     random, words = np.random.default_rng(0), _words(signature.model)
-    # Any number may be an id. An id of 0 may be padding, which hides all else.
+    # In a model with an embedding, even a float input may be an id. The id 0 is tried last,
+    # since it may be padding, and a fully masked batch checks nothing.
     tables = [layer.input_dim for layer in parts_of(signature.model, keras.layers.Embedding)]
     ids, fractions = (1, min([*tables, 100]) if tables else 2), (0, 1)
     ranges = [(ids, ids if tables else fractions), ((0, 2), fractions), (fractions, fractions)]

@@ -6,13 +6,13 @@ import tensorflow as tf
 
 from tf_generic_adam.serving._arguments import has_preprocessor
 from tf_generic_adam.serving._parts import parts_of
-from tf_generic_adam.serving._signature import Batch, Signature
+from tf_generic_adam.serving._signature import NamedArrays, Signature
 
 SIGNATURE_NAME = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 
 
 def trace(signature: Signature) -> tf.Module:
-    """What is saved: the function `serve`, and the `weights` and tables that it reads.
+    """The module to save: the function `serve`, and the `weights` and tables that it reads.
 
     `keras.export.ExportArchive` would hold the same, but some of its releases store each weight
     twice, and find only the tables of Keras' own lookup layers.
@@ -42,7 +42,8 @@ def save(module: tf.Module, folder: pathlib.Path) -> None:
     tf.saved_model.save(module, str(folder), {SIGNATURE_NAME: module.serve}, options)
 
 
-def write_warmup(batch: Batch, model_name: str, folder: pathlib.Path) -> None:
+def write_warmup(batch: NamedArrays, model_name: str, folder: pathlib.Path) -> None:
+    """Writes `batch` as the request that TF Serving runs before it takes real ones."""
     try:
         from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
     except ImportError as error:

@@ -15,10 +15,13 @@ from tf_generic_adam.serving._arguments import (
     with_arrays,
 )
 
-Batch = dict[str, np.ndarray]
+# A request or an answer: arrays by the names of the signature.
+NamedArrays = dict[str, np.ndarray]
 
 
 class Signature:
+    """A model as the server sees it: a function of the named tensors in `specs`."""
+
     def __init__(self, model: keras.Model, arguments: Arguments) -> None:
         self.model = model
         self._arguments = arguments
@@ -26,7 +29,7 @@ class Signature:
         declared = getattr(model, "inputs", None) or []
         names = _names(arguments.specs, "input", [x.name for x in flat], [x.name for x in declared])
         self.specs = {
-            name: tf.TensorSpec(spec.shape, _at_boundary(spec.dtype), identifier)
+            name: tf.TensorSpec(spec.shape, _served_dtype(spec.dtype), identifier)
             for name, identifier, spec in zip(names, _identifiers(names), flat, strict=True)
         }
 
@@ -40,8 +43,8 @@ class Signature:
         ]
         return self._named_outputs(self._predict(keras.tree.pack_sequence_as(specs, checked)))
 
-    def named(self, batch: Nest) -> Batch:
-        """A batch as given to the model, checked and by name."""
+    def named(self, batch: Nest) -> NamedArrays:
+        """Turns a batch, as given to the model, into a request. Raises if it does not fit."""
         expected = f"one batch of {list(self.specs.values())}"
         try:
             pairs = zip(self.specs.items(), self._flatten(batch), strict=True)
@@ -86,12 +89,12 @@ class Signature:
                 )
             if output is not None:
                 tensor = tf.convert_to_tensor(output)
-                named[name] = tf.cast(tensor, _at_boundary(tensor.dtype))
+                named[name] = tf.cast(tensor, _served_dtype(tensor.dtype))
         return named
 
 
-def _at_boundary(dtype: tf.DType) -> tf.DType:
-    """TF Serving's REST interface can neither read nor write 16-bit floats."""
+def _served_dtype(dtype: tf.DType) -> tf.DType:
+    """The dtype in a request or an answer. TF Serving's REST interface has no 16-bit floats."""
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
@@ -107,7 +110,7 @@ def _convert(array: np.ndarray, dtype: tf.DType) -> np.ndarray:
 
 
 def _identifiers(names: list[str]) -> list[str]:
-    """A request may name an input in any way, but a traced function may not."""
+    """A distinct Python identifier for each input's name, as a traced function needs."""
     identifiers: list[str] = []
     for name in names:
         identifier = re.sub(r"^(?![A-Za-z])", "arg_", re.sub(r"[^A-Za-z0-9]", "_", name))
@@ -118,7 +121,7 @@ def _identifiers(names: list[str]) -> list[str]:
 
 
 def _names(structure: Nest, kind: str, *choices: Sequence[str | None]) -> list[str]:
-    """A dict's keys, or else the first choice that has a name for each tensor, or else numbers."""
+    """A name for each tensor: a dict's keys, or the first complete choice, or else numbers."""
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
     if isinstance(structure, dict):
         choices = (["_".join(map(str, path)) for path in paths], *choices)

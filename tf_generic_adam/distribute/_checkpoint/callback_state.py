@@ -1,27 +1,27 @@
-"""What callbacks carry from one epoch to the next, and the rows that `CSVLogger` has written."""
-
-from typing import Any
+"""Saves and restores what callbacks remember between epochs, and `CSVLogger`'s rows."""
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam.distribute._checkpoint.checkpoints import Progress
+from tf_generic_adam.distribute._checkpoint.progress import Progress
 
-Callbacks = dict[str, keras.callbacks.Callback]
+NamedCallbacks = dict[str, keras.callbacks.Callback]
 
 _REMEMBERED = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter")
 
 
-def by_name(callbacks: list[keras.callbacks.Callback]) -> Callbacks:
-    """Names that stay the same on workers that leave some kinds of callback out."""
+def by_name(callbacks: list[keras.callbacks.Callback]) -> NamedCallbacks:
+    """Names each callback by its class and a count, so that workers with fewer kinds agree."""
     kinds = [type(callback).__name__ for callback in callbacks]
     return {f"{kind}.{kinds[:i].count(kind)}": callbacks[i] for i, kind in enumerate(kinds)}
 
 
-def numbers_of(callbacks: Callbacks) -> dict[str, dict[str, Any]]:
-    def is_kept(callback: keras.callbacks.Callback, key: str, value: Any) -> bool:
-        # That one's flags tell whether the weights are the averages.
+def numbers_of(callbacks: NamedCallbacks) -> dict[str, dict[str, float]]:
+    """The numbers that each callback needs again when the run resumes."""
+
+    def is_kept(callback: keras.callbacks.Callback, key: str, value: object) -> bool:
+        # The flags of `SwapEMAWeights` tell whether the weights are now the averages.
         is_known = key in _REMEMBERED or type(callback) is keras.callbacks.SwapEMAWeights
         return is_known and isinstance(value, int | float | np.number)
 
@@ -31,7 +31,8 @@ def numbers_of(callbacks: Callbacks) -> dict[str, dict[str, Any]]:
     }
 
 
-def best_weights_of(callbacks: Callbacks) -> dict[str, list[np.ndarray]]:
+def best_weights_of(callbacks: NamedCallbacks) -> dict[str, list[np.ndarray]]:
+    """The weights that each `EarlyStopping` keeps."""
     return {
         name: callback.best_weights
         for name, callback in callbacks.items()
@@ -39,7 +40,8 @@ def best_weights_of(callbacks: Callbacks) -> dict[str, list[np.ndarray]]:
     }
 
 
-def restore(callbacks: Callbacks, progress: Progress) -> None:
+def restore(callbacks: NamedCallbacks, progress: Progress) -> None:
+    """Gives the callbacks their saved numbers and best weights."""
     for name, callback in callbacks.items():
         vars(callback).update(progress.callbacks.get(name, {}))
         if isinstance(callback, keras.callbacks.EarlyStopping):

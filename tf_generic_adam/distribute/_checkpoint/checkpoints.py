@@ -1,82 +1,73 @@
 """The checkpoints of `fit`: TensorFlow's own, with a record of how far the run has come."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import h5py
 import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam import _checks
 from tf_generic_adam._compat.distribute import is_seed, state_of
+from tf_generic_adam._objects import optimizers_of
+from tf_generic_adam._saving.finite import first_nonfinite
+from tf_generic_adam._saving.paths import checked_folder, is_url
 from tf_generic_adam.distribute._checkpoint.lock import locked
-from tf_generic_adam.distribute._checkpoint.run_config import Settings, check_same, settings_of
-from tf_generic_adam.distribute._runners.runner import Team
-from tf_generic_adam.distribute._step.proxies import optimizers_of
+from tf_generic_adam.distribute._checkpoint.progress import Progress
+from tf_generic_adam.distribute._checkpoint.run_config import RunConfig, check_same, config_of
+from tf_generic_adam.distribute._runners.runner import Runner
 
 VERSION = 2
 _KEPT = 2
-# For `model.load_weights`. In version 1 it was the checkpoint, with the record in this entry.
-_WEIGHTS, _VERSION_1_ENTRY = "latest.weights.h5", "distribute_fit"
+# For `model.load_weights`. In version 1 it was the checkpoint, with the record under this key.
+_WEIGHTS, _VERSION_1_KEY = "latest.weights.h5", "distribute_fit"
 _VALUE = ".ATTRIBUTES/VARIABLE_VALUE"
 
 
-@dataclasses.dataclass
-class Progress:
-    # The next epoch to train.
-    epochs: int
-    history: dict[str, list[Any]]
-    history_epochs: list[int]
-    # The `Position` of workers that read their own data.
-    position: list[int]
-    # What each callback remembers, by its name.
-    callbacks: dict[str, dict[str, Any]]
-    # The callback that stopped the training. "" if version 1 did not say which.
-    stopped_by: str | None
-    # Kept as tensors, beside the record.
-    best_weights: dict[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
-
-
 class Checkpoints:
-    def __init__(self, folder: str | os.PathLike[str], team: Team) -> None:
-        if not isinstance(folder, str | os.PathLike) or not str(folder) or os.path.isfile(folder):
-            _checks.refuse("checkpoint_dir", folder, "a folder")
-        self.folder = os.path.expanduser(os.fspath(folder)).rstrip("/")
-        self._team, self._model = team, team.model
-        self._first: Settings | None = None
+    """The checkpoints of one run, in its `checkpoint_dir`.
+
+    `opened` finds the latest before Keras' loop starts, and sets `progress`. `restore` assigns its
+    variables once the model is built. The chief calls `save` after each epoch.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], runner: Runner) -> None:
+        self.folder = checked_folder("checkpoint_dir", folder, writes=runner.is_chief).rstrip("/")
+        self._runner, self._model = runner, runner.model
+        # The config with which the run began, perhaps in an earlier process.
+        self._first_config: RunConfig | None = None
         # Where the run that is resumed stood, and how to put the model there.
         self.progress: Progress | None = None
         self._restore: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Takes the folder, and finds the latest sound checkpoint in it."""
+        """Locks the folder, and finds the latest undamaged checkpoint in it."""
         with contextlib.ExitStack() as stack:
-            if self._team.is_chief:
+            if self._runner.is_chief:
                 tf.io.gfile.makedirs(self.folder)
                 self._check_lock = stack.enter_context(locked(self.folder))
             self._find()
             yield
 
     def restore(self) -> None:
-        """Called once the model is built, whether or not there is a checkpoint."""
-        self._first = self._first or settings_of(self._model)
-        # Listed here, since Keras has another global seed in the thread of a guarded call.
+        """Restores any checkpoint that was found. A new run calls this too, to note its config."""
+        self._first_config = self._first_config or config_of(self._model)
+        # Listed here, since Keras has another global seed on the thread that `with_timeout` uses.
         self._state = state_of(self._model)
-        self._team.guarded(self._restore)
+        self._runner.with_timeout(self._restore)
 
     def save(self, progress: Progress) -> None:
-        self._team.guarded(lambda: self._save(progress))
+        """Writes a checkpoint and `latest.weights.h5`, or only warns if the model has diverged."""
+        self._runner.with_timeout(lambda: self._save(progress))
 
     def _save(self, progress: Progress) -> None:
-        if broken := self._nonfinite():
+        moments = [v for optimizer in optimizers_of(self._model) for v in optimizer.variables]
+        if broken := first_nonfinite([*self._model.weights, *moments]):
             warnings.warn(
                 f"'{broken}' is not finite after epoch {progress.epochs}, which gets no "
                 f"checkpoint. Earlier ones stay in {self.folder}.",
@@ -87,8 +78,8 @@ class Checkpoints:
         record = vars(progress) | {
             "version": VERSION,
             "best_weights": {name: len(each) for name, each in progress.best_weights.items()},
-            "first_settings": self._first,
-            "latest_settings": settings_of(self._model),
+            "first_settings": self._first_config,
+            "latest_settings": config_of(self._model),
         }
         checkpoint = self._checkpoint()
         with tf.device("/cpu:0"):
@@ -112,21 +103,9 @@ class Checkpoints:
         variables = [variable.value for variable in self._state]
         return tf.train.Checkpoint(variables=variables, optimizers=optimizers_of(self._model))
 
-    def _nonfinite(self) -> str | None:
-        """A frozen mask or a running maximum may hold infinity, but nothing may hold NaN."""
-        moments = [v for optimizer in optimizers_of(self._model) for v in optimizer.variables]
-        for variable in (*self._model.weights, *moments):
-            value = tf.convert_to_tensor(variable.value)
-            if value.dtype.is_floating:
-                with tf.device(value.device):
-                    bad = ~tf.math.is_finite(value) if variable.trainable else tf.math.is_nan(value)
-                    if tf.reduce_any(bad):
-                        return str(variable.path)
-        return None
-
     def _save_weights(self) -> None:
         partial = f"{self.folder}/partial.weights.h5"
-        if "://" in self.folder:
+        if is_url(self.folder):
             with tempfile.TemporaryDirectory() as here:
                 self._model.save_weights(local := f"{here}/{_WEIGHTS}")
                 tf.io.gfile.copy(local, partial, overwrite=True)
@@ -135,6 +114,7 @@ class Checkpoints:
         tf.io.gfile.rename(partial, f"{self.folder}/{_WEIGHTS}", overwrite=True)
 
     def _find(self) -> None:
+        """Reads the latest checkpoint that is not damaged. Raises if all of them are."""
         names = tf.io.gfile.listdir(self.folder) if tf.io.gfile.isdir(self.folder) else []
         # TensorFlow writes the index last. Its own list of checkpoints may itself be damaged.
         numbers = [int(m[1]) for name in names if (m := re.fullmatch(r"ckpt-(\d+)\.index", name))]
@@ -155,6 +135,7 @@ class Checkpoints:
             self._read_version_1(f"{self.folder}/{_WEIGHTS}")
 
     def _read(self, path: str) -> None:
+        """Verifies a checkpoint, reads its record, and prepares `restore`."""
         reader = tf.compat.v1.train.NewCheckpointReader(path)
         # Reading a tensor verifies its checksum.
         for key in reader.get_variable_to_shape_map():
@@ -169,16 +150,17 @@ class Checkpoints:
         }
 
         def restore() -> None:
-            check_same(settings_of(self._model), first, latest, self.folder)
+            check_same(config_of(self._model), first, latest, self.folder)
             with _errors_naming(path):
                 status = self._checkpoint().read(path, _options())
                 status.expect_partial().assert_existing_objects_matched()
 
-        self.progress, self._first, self._restore = Progress(**record), first, restore
+        self.progress, self._first_config, self._restore = Progress(**record), first, restore
 
     def _read_version_1(self, path: str) -> None:
+        """Like `_read`, for a weights file that version 1 wrote."""
         with _errors_naming(path), h5py.File(path) as file:
-            record = json.loads(file[_VERSION_1_ENTRY][()]) if _VERSION_1_ENTRY in file else {}
+            record = json.loads(file[_VERSION_1_KEY][()]) if _VERSION_1_KEY in file else {}
         _check_version(path, record.get("version"), 1)
 
         def restore() -> None:
@@ -200,11 +182,11 @@ class Checkpoints:
 
 
 def _options() -> tf.train.CheckpointOptions:
-    """This task reads and writes, so that a ps needs no access to the folder."""
+    """Has this task do the reading and writing, so that a ps needs no access to the folder."""
     return tf.train.CheckpointOptions(experimental_io_device=tf.constant("").device)
 
 
-def _check_version(path: str, found: Any, expected: int) -> None:
+def _check_version(path: str, found: object, expected: int) -> None:
     if found != expected:
         raise ValueError(
             f"{path} was not written by this version of `distribute.fit`. Upgrade "
@@ -214,6 +196,7 @@ def _check_version(path: str, found: Any, expected: int) -> None:
 
 @contextlib.contextmanager
 def _errors_naming(path: str) -> Iterator[None]:
+    """Turns any error in reading `path` into one that names it, with the remedy."""
     try:
         yield
     except (tf.errors.OpError, AssertionError, OSError, KeyError, RuntimeError, ValueError) as e:

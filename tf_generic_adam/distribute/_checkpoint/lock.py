@@ -2,21 +2,16 @@
 
 import contextlib
 import sqlite3
-import threading
-import time
-import uuid
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-import tensorflow as tf
-
-# A remote lease is renewed this often, and is void after five missed renewals.
-RENEWAL_SECONDS = 2.0
+from tf_generic_adam._saving.lease import Lease, clear_abandoned
+from tf_generic_adam._saving.paths import is_url
 
 
 def locked(folder: str) -> contextlib.AbstractContextManager[Callable[[], None]]:
-    """Gives a function that raises unless the folder is still this run's."""
-    return _leased(folder) if "://" in folder else _locked_by_the_system(folder)
+    """Holds the folder, and gives a function that raises unless it is still this run's."""
+    return _leased(folder) if is_url(folder) else _locked_by_the_system(folder)
 
 
 @contextlib.contextmanager
@@ -34,44 +29,14 @@ def _locked_by_the_system(folder: str) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _leased(folder: str) -> Iterator[Callable[[], None]]:
-    """Object stores have no locks. A file that keeps changing shows that its writer lives."""
-    path, owner, done = f"{folder}/lease", uuid.uuid4().hex, threading.Event()
-    renewing = threading.Lock()
-
-    def read() -> str:
-        with contextlib.suppress(tf.errors.NotFoundError), tf.io.gfile.GFile(path) as file:
-            return str(file.read())
-        return ""
-
-    def write() -> None:
-        with tf.io.gfile.GFile(partial := f"{path}.{owner}", "w") as file:
-            file.write(f"{owner} {time.time()}")
-        tf.io.gfile.rename(partial, path, overwrite=True)
-
-    def is_ours() -> bool:
-        with renewing:
-            return read().startswith(owner)
-
-    def renew() -> None:
-        while not done.wait(RENEWAL_SECONDS):
-            with renewing, contextlib.suppress(tf.errors.OpError):
-                if read().startswith(owner):
-                    write()
-
-    for _ in range(5 if (found := read()) else 0):
-        time.sleep(RENEWAL_SECONDS)
-        if read() not in (found, ""):
-            _refuse(folder)
-    write()
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
+    clear_abandoned(folder)
+    lease = Lease(folder)
+    if not lease.acquire():
+        _refuse(folder)
     try:
-        yield lambda: None if is_ours() else _refuse(folder)
+        yield lambda: None if lease.is_held() else _refuse(folder)
     finally:
-        done.set()
-        renewer.join()
-        if is_ours():
-            tf.io.gfile.remove(path)
+        lease.release()
 
 
 def _refuse(folder: str) -> NoReturn:

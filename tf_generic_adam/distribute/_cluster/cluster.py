@@ -1,4 +1,4 @@
-"""The tasks of a cluster, and waiting for them."""
+"""The tasks of a cluster, and timeouts on calls that wait for them."""
 
 import concurrent.futures
 import dataclasses
@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_generic_adam.distribute._cluster import threads as _threads
-from tf_generic_adam.distribute._cluster.threads import Result
+from tf_generic_adam.distribute._cluster.threads import Result, submit
 
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _PROBE_SECONDS = 2.0
@@ -17,6 +16,8 @@ _PROBE_SECONDS = 2.0
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
+    """The addresses of all tasks, which of them this process is, and how long it waits for one."""
+
     # The addresses of the jobs that train: "chief", "worker" and "ps".
     jobs: dict[str, list[str]]
     job: str
@@ -32,20 +33,20 @@ class Cluster:
     def is_chief(self) -> bool:
         return self.job in ("chief", "worker") and self.rank == 0
 
-    def guarded(self, call: Callable[[], Result]) -> Result:
-        """Runs a call that waits for other tasks, and names any that is lost."""
+    def with_timeout(self, call: Callable[[], Result]) -> Result:
+        """`call_or_time_out`, which also names a lost task if that is why the call fails."""
         try:
-            return self.within_timeout(call)
+            return self.call_or_time_out(call)
         except tf.errors.OpError as error:
             # A parameter server's worker can come back. Any other task took state with it.
-            if lost := self.silent(*(["ps"] if "ps" in self.jobs else self.jobs)):
+            if lost := self.unreachable(*(["ps"] if "ps" in self.jobs else self.jobs)):
                 raise ConnectionError(
                     f"Lost {', '.join(lost)}. Start the whole cluster again: with `checkpoint_dir` "
                     "it goes on from the last finished epoch."
                 ) from error
             raise
 
-    def silent(self, *jobs: str) -> list[str]:
+    def unreachable(self, *jobs: str) -> list[str]:
         """The other tasks, of `jobs` or of all jobs, that do not answer now."""
         others = {
             f"/job:{job}/task:{index} at {address}": address
@@ -58,22 +59,26 @@ class Cluster:
             return [name for name, answer in zip(others, answers, strict=True) if not answer]
 
     def wait_for(self, *jobs: str) -> None:
+        """Waits until the other tasks, of `jobs` or of all jobs, answer."""
         end = time.monotonic() + self.timeout
-        while silent := self.silent(*jobs):
+        while unreachable := self.unreachable(*jobs):
             if time.monotonic() > end:
-                raise self._timed_out(silent)
+                raise self._timed_out(unreachable)
             time.sleep(0.2)
 
-    def within_timeout(self, call: Callable[[], Result]) -> Result:
-        """Runs a call that TensorFlow would never give up on, and gives up on it."""
-        future = _threads.submit(call)
+    def call_or_time_out(self, call: Callable[[], Result]) -> Result:
+        """Returns `call()`, or raises `TimeoutError`.
+
+        TensorFlow would wait for ever, so the call runs on another thread, which is left behind.
+        """
+        future = submit(call)
         if not concurrent.futures.wait([future], self.timeout).done:
-            raise self._timed_out(self.silent())
+            raise self._timed_out(self.unreachable())
         return future.result()
 
-    def _timed_out(self, silent: list[str]) -> TimeoutError:
-        cause = f"No answer from {', '.join(silent)}. Start or restart it"
-        if not silent:
+    def _timed_out(self, unreachable: list[str]) -> TimeoutError:
+        cause = f"No answer from {', '.join(unreachable)}. Start or restart it"
+        if not unreachable:
             cause = "Every task answers, so one is slow or stuck. Check the data and the callbacks"
         return TimeoutError(
             f"Waited {self.timeout:g} s for the cluster. {cause}, or allow more time with "
@@ -82,7 +87,7 @@ class Cluster:
 
 
 def _answers(address: str) -> bool:
-    """A frozen process still accepts connections, but no longer greets them."""
+    """Whether a gRPC server greets us. A frozen one still accepts the connection."""
     host, _, port = address.rpartition(":")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), _PROBE_SECONDS) as connection:

@@ -11,6 +11,11 @@ _UNSENT = (tf.bfloat16, tf.int8, tf.uint8, tf.int16, tf.uint16, tf.uint32, tf.ui
 
 
 class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
+    """TensorFlow's strategy, which can also make variables of the dtypes that it cannot send.
+
+    Such a variable's first value is widened before the chief sends it, and narrowed again after.
+    """
+
     @contextlib.contextmanager
     def scope(self) -> Iterator[tf.distribute.Strategy]:
         # A new variable passes the creators from the innermost outwards.
@@ -19,7 +24,7 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
 
 
 def communication(gpus: int) -> tf.distribute.experimental.CommunicationOptions:
-    """Left to choose, TensorFlow would send the GPUs' gradients around a ring over gRPC."""
+    """NCCL if there are GPUs. Left to choose, TensorFlow would use a slower ring over gRPC."""
     kinds = tf.distribute.experimental.CommunicationImplementation
     return tf.distribute.experimental.CommunicationOptions(
         implementation=kinds.NCCL if gpus else kinds.AUTO

@@ -1,12 +1,11 @@
-"""Chooses the strategy."""
+"""Chooses the strategy, and remembers its cluster."""
 
 import functools
-import os
 import weakref
 
 import tensorflow as tf
 
-from tf_generic_adam import _checks
+from tf_generic_adam import _checks, _timeout
 from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._cluster.cluster import Cluster
 from tf_generic_adam.distribute._cluster.multi_worker import (
@@ -15,7 +14,6 @@ from tf_generic_adam.distribute._cluster.multi_worker import (
 )
 from tf_generic_adam.distribute._cluster.tf_config import read_tf_config
 
-DEFAULT_TIMEOUT = 300.0
 _clusters: weakref.WeakKeyDictionary[tf.distribute.Strategy, Cluster] = weakref.WeakKeyDictionary()
 
 
@@ -39,7 +37,10 @@ def get_strategy(
     """
     if cpu_replicas is not None:
         _checks.integer("cpu_replicas", cpu_replicas, 1, ", or None")
-    cluster = read_tf_config(_timeout(timeout))
+    seconds = (
+        _timeout.from_environment() if timeout is None else _checks.positive("timeout", timeout)
+    )
+    cluster = read_tf_config(seconds)
     if cluster is None or cluster.job == "evaluator" or sum(map(len, cluster.jobs.values())) == 1:
         return _mirrored(cpu_replicas)
     spec = tf.train.ClusterSpec(cluster.jobs)
@@ -54,10 +55,12 @@ def get_strategy(
         gpus = len(tf.config.get_visible_devices("GPU"))
         arguments = resolver(num_accelerators={"GPU": gpus}), communication(gpus)
         make = functools.partial(MultiWorkerMirroredStrategy, *arguments)
-        strategy = cluster.within_timeout(lambda: _private.unwatched(make))
+        strategy = cluster.call_or_time_out(lambda: _private.without_health_checks(make))
     elif cluster.is_chief:
         cluster.wait_for()
-        strategy = cluster.within_timeout(lambda: tf.distribute.ParameterServerStrategy(resolver()))
+        strategy = cluster.call_or_time_out(
+            lambda: tf.distribute.ParameterServerStrategy(resolver())
+        )
     else:
         tf.distribute.Server(spec, cluster.job, cluster.index, protocol="grpc").join()
         raise SystemExit
@@ -66,36 +69,29 @@ def get_strategy(
 
 
 def is_chief() -> bool:
-    """Whether this process should write files. All workers of a multi-worker run go on.
+    """Whether this process should write files. In a multi-worker run, only one worker should.
 
     >>> is_chief()
     True
     """
-    cluster = read_tf_config(DEFAULT_TIMEOUT)
+    cluster = read_tf_config(_timeout.DEFAULT_SECONDS)
     return cluster is None or cluster.is_chief
 
 
 def is_evaluator() -> bool:
-    cluster = read_tf_config(DEFAULT_TIMEOUT)
+    cluster = read_tf_config(_timeout.DEFAULT_SECONDS)
     return cluster is not None and cluster.job == "evaluator"
 
 
 def cluster_of(strategy: tf.distribute.Strategy) -> Cluster | None:
-    """The cluster of a strategy, which may be the user's own."""
+    """The cluster of a strategy, or None for one process. The user may have made the strategy."""
     resolver = _private.resolver_of(strategy)
     if strategy in _clusters or not (resolver and resolver.cluster_spec()):
         return _clusters.get(strategy)
     jobs = resolver.cluster_spec().as_dict()
     jobs.pop("evaluator", None)
-    return Cluster(jobs, resolver.task_type or "chief", resolver.task_id or 0, _timeout(None))
-
-
-def _timeout(seconds: float | None) -> float:
-    if seconds is not None:
-        return _checks.positive("timeout", seconds)
-    text = os.environ.get("GENERIC_ADAM_TIMEOUT", str(DEFAULT_TIMEOUT))
-    is_number = text.replace(".", "", 1).isdigit()
-    return _checks.positive("GENERIC_ADAM_TIMEOUT", float(text) if is_number else text)
+    job, index = resolver.task_type or "chief", resolver.task_id or 0
+    return Cluster(jobs, job, index, _timeout.from_environment())
 
 
 def _mirrored(cpu_replicas: int | None) -> tf.distribute.Strategy:

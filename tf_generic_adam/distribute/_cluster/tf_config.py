@@ -12,7 +12,10 @@ _JOBS = ("chief", "master", "worker", "ps", "evaluator")
 
 
 def read_tf_config(timeout: float) -> Cluster | None:
-    """None if this process is on its own."""
+    """The cluster that `TF_CONFIG` describes, or None if this process is on its own.
+
+    In the result, a "master" is the "chief", and a cluster with ps tasks always has a chief.
+    """
     text = os.environ.get("TF_CONFIG", "")
     try:
         config = json.loads(text.strip() or "{}")
@@ -48,6 +51,7 @@ def read_tf_config(timeout: float) -> Cluster | None:
 
 
 def _jobs(cluster: Any) -> dict[str, list[str]]:
+    """The checked addresses of each job that trains."""
     if cluster is not None and not isinstance(cluster, dict):
         _malformed("cluster", cluster, 'an object such as {"worker": ["host:2222"]}')
     jobs, seen = {}, set()
@@ -68,6 +72,7 @@ def _jobs(cluster: Any) -> dict[str, list[str]]:
 
 
 def _task(task: Any, jobs: dict[str, list[str]]) -> tuple[str, int]:
+    """This process's job and index."""
     if not task and sum(map(len, jobs.values())) == 1:
         return next(iter(jobs)), 0
     if not isinstance(task, dict):

@@ -16,6 +16,7 @@ _idle: queue.SimpleQueue[_Inbox] = queue.SimpleQueue()
 
 
 def submit(call: Callable[[], Result]) -> concurrent.futures.Future[Result]:
+    """Starts `call` on an idle daemon thread, or on a new one."""
     try:
         inbox = _idle.get_nowait()
     except queue.Empty:
@@ -27,7 +28,7 @@ def submit(call: Callable[[], Result]) -> concurrent.futures.Future[Result]:
 
 
 def _serve(inbox: _Inbox) -> None:
-    """Ends at the first error, which may have left state behind on the thread."""
+    """Runs one thread's calls. It ends at an error, which may have left state on the thread."""
     while True:
         call, future = inbox.get()
         try:

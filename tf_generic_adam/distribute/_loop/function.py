@@ -8,76 +8,67 @@ import keras
 import tensorflow as tf
 
 from tf_generic_adam import _checks
-from tf_generic_adam._compat.distribute import without_strategy
-from tf_generic_adam.distribute._loop.batches import Feed, OwnBatches, Position, restarts_plainly
-from tf_generic_adam.distribute._runners.runner import Round, Team
+from tf_generic_adam.distribute._loop.batches import BatchSource
+from tf_generic_adam.distribute._loop.control import UNKNOWN_LENGTH, preprocessed
+from tf_generic_adam.distribute._loop.datasets import passes_are_independent
+from tf_generic_adam.distribute._loop.per_worker_batches import PerWorkerBatches, Position
+from tf_generic_adam.distribute._runners.runner import RoundFunction, Runner
+from tf_generic_adam.distribute._step.replica_batch import Nest
 from tf_generic_adam.distribute._step.step import Step, StepName
 
-LOOPS = {"train_step": "fit", "test_step": "evaluate", "predict_step": "predict"}
-# The length of a loop that only the workers' own data ends.
-_TICKS = 2**62
 
+class TrainFunction:
+    """Serves as the model's `train_function`: each call fetches a batch and runs a round on it.
 
-class _Made(Exception):
-    """Carries a dataset out of Keras' `fit`."""
-
-
-class Rounds:
-    """The rounds of training, of evaluation or of prediction."""
+    With another `name`, it is the `test_function`, or its `predict` is the `predict_function`.
+    """
 
     def __init__(
-        self, team: Team, name: StepName, data: Any, steps: int | None, **options: Any
+        self, runner: Runner, name: StepName, data: Any, steps: int | None, **options: Any
     ) -> None:
-        """`options` are those of Keras' loop that change the data."""
-        self._team, self._model, self._name, self._steps = team, team.model, name, steps
+        """`options` are those arguments of Keras' loop that change the data."""
+        self._runner, self._model, self._name, self._steps = runner, runner.model, name, steps
         self._what = "data" if name != "test_step" else "validation data"
-        # What Keras' loop is given, and the feed if the workers read their own data.
-        self.data, self.own = data, None
+        # What Keras' loop is given, and the source if the workers read their own data.
+        self.data = data
+        self.per_worker: PerWorkerBatches | None = None
         if callable(data):
-            self.data, self.own = self._read_own(data, options)
+            self.data, self.per_worker = self._per_worker_data(data, options)
         elif isinstance(data, tf.data.Dataset):
-            self._check_end(data)
-        self._feed: Feed | None = None
-        self._round: Round | None = None
-        self._result: Any = None
+            self._refuse_endless(data)
+        self._source: BatchSource | None = None
+        self._round: RoundFunction | None = None
+        self._result: Nest = None
         # Whether the epoch is one that an earlier run has trained.
-        self.skips = False
+        self.skipping = False
         # Whether this process wants to stop training, and whether all have heard that one does.
         self.wants_stop = self.stopped = False
-        # Whether the last call found the workers' own data at its end. To a `StopIteration`,
-        # most releases of Keras would answer that the data ran out too early.
-        self.ended = False
+        # Whether the last call found the workers' own data at its end. The callbacks then end
+        # Keras' loop over the batches: see `control`.
+        self.at_end = False
 
-    def _read_own(
-        self, make: Callable[..., Any], options: dict[str, Any]
-    ) -> tuple[tf.data.Dataset, OwnBatches]:
-        pipelines = self._team.pipelines()
-        datasets = [make(pipeline.context) for pipeline in pipelines]
+    def _per_worker_data(
+        self, make: Callable[[tf.distribute.InputContext], object], options: dict[str, Any]
+    ) -> tuple[tf.data.Dataset, PerWorkerBatches]:
+        """Makes the workers' datasets. Returns a dataset to give to Keras' loop, and their source.
+
+        Keras' loop never reads that dataset. But it must look like the user's, since a model's own
+        `fit` may preprocess it, and be too long to end an epoch.
+        """
+        pipelines = self._runner.pipelines()
+        datasets: list[tf.data.Dataset] = [make(pipeline.context) for pipeline in pipelines]
         for dataset in datasets:
             if not isinstance(dataset, tf.data.Dataset):
                 _checks.refuse("data", dataset, "a function that returns a tf.data.Dataset")
-            self._check_end(dataset)
-        prepared = [self._as_keras_has_it(dataset, options) for dataset in datasets]
-        goes_on = self._name == "train_step" and self._steps is not None
-        feed = OwnBatches(prepared, pipelines, goes_on)
-        self._team.repeatable(lambda: feed.seek(Position()))
-        self._team.own_feeds.append(feed)
-        return datasets[0].repeat().take(_TICKS), feed
+            self._refuse_endless(dataset)
+        prepared = [preprocessed(self._model, self._name, each, options) for each in datasets]
+        spans_epochs = self._name == "train_step" and self._steps is not None
+        source = PerWorkerBatches(prepared, pipelines, spans_epochs)
+        self._runner.with_retries(lambda: source.seek(Position()))
+        self._runner.per_worker_sources.append(source)
+        return datasets[0].repeat().take(UNKNOWN_LENGTH), source
 
-    def _as_keras_has_it(self, dataset: tf.data.Dataset, options: Any) -> tf.data.Dataset:
-        """With class weights, and with whatever the model's own `fit` does to its data."""
-
-        def leave(made: tf.data.Dataset) -> tf.data.Dataset:
-            raise _Made(made)
-
-        try:
-            with without_strategy(self._model, leave):
-                getattr(self._model, LOOPS[self._name])(dataset, **options)
-        except _Made as made:
-            return made.args[0]
-        raise ValueError(f"The model's `{LOOPS[self._name]}` must call that of `keras.Model`.")
-
-    def _check_end(self, dataset: tf.data.Dataset) -> None:
+    def _refuse_endless(self, dataset: tf.data.Dataset) -> None:
         if self._steps is None and int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY:
             trains = self._name == "train_step"
             remedy = "Pass `steps_per_epoch`" if trains else "Use `.take(...)`"
@@ -85,11 +76,11 @@ class Rounds:
 
     def on_dataset(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """Gets the dataset that Keras has made, and returns the one for its loop to read."""
-        if self.own:
-            self._prepare(self.own.spec)
-            return tf.data.Dataset.range(_TICKS)
-        self._check_end(dataset)
-        if len(set(lengths := self._team.everyones(int(dataset.cardinality())))) > 1:
+        if self.per_worker:
+            self._prepare(self.per_worker.spec)
+            return tf.data.Dataset.range(UNKNOWN_LENGTH)
+        self._refuse_endless(dataset)
+        if len(set(lengths := self._runner.all_gather(int(dataset.cardinality())))) > 1:
             raise ValueError(
                 f"The workers' `data` have {lengths} batches. Give all of them the same data, or "
                 "a function with which each reads its own."
@@ -97,75 +88,80 @@ class Rounds:
         self._prepare(dataset.element_spec)
         return dataset
 
-    def _prepare(self, spec: Any) -> None:
-        self._feed = self.own or self._team.global_feed(spec, self._skips_quickly)
-        step = Step(self._model, self._name, self._feed.spec)
-        self._team.build(step)
-        self._round = self._team.compile(step, self._feed)
+    def _prepare(self, spec: Nest) -> None:
+        """Builds the model and traces the round, now that the batches' spec is known."""
+        self._source = self.per_worker or self._runner.global_source(spec, self._can_skip_unread)
+        step = Step(self._model, self._name, self._source.spec)
+        self._runner.build(step)
+        self._round = self._runner.compile(step, self._source)
 
-    def _skips_quickly(self) -> bool:
+    def _can_skip_unread(self) -> bool:
+        """Whether a resumed run may pass a finished epoch without reading all of it."""
         if self._steps is not None or isinstance(
             self.data, keras.utils.PyDataset | types.GeneratorType
         ):
             return False
-        return not isinstance(self.data, tf.data.Dataset) or restarts_plainly(self.data)
+        return not isinstance(self.data, tf.data.Dataset) or passes_are_independent(self.data)
 
     def begin(self) -> None:
         """Called before each epoch, and before each evaluation."""
-        if self.skips:
-            # Keras takes an epoch's logs from the metrics if the last step named them all.
+        if self.skipping:
+            # Keras reports the metrics for an epoch only if the last logs have all their names.
             self._result = self._model.get_metrics_result()
-        if self._feed and not (self.own and self.skips):
-            self._team.repeatable(self._feed.begin)
+        if self._source and not (self.per_worker and self.skipping):
+            self._runner.with_retries(self._source.begin)
 
     def end(self) -> None:
-        if self._result is None and not (self.skips or self.stopped):
+        """Called after each epoch and each evaluation. Raises if there was no batch at all."""
+        if self._result is None and not (self.skipping or self.stopped):
             raise ValueError(f"The {self._what} holds no batch. Is the batch larger than the data?")
 
-    def __call__(self, iterator: Any) -> Any:
-        if self._feed is None:
-            # Keras shows its validation data only now.
+    def __call__(self, iterator: tf.data.Iterator) -> dict[str, tf.Tensor]:
+        """Runs `steps_per_execution` rounds, and returns the latest logs."""
+        if self._source is None:
+            # Validation data does not pass `on_dataset`, so its spec is known only now.
             self._prepare(iterator.element_spec)
             self.begin()
-        self.ended = False
+        self.at_end = False
         for done in range(self._model.steps_per_execution):
-            if not self._next(iterator):
-                if not done and (self._steps or not self.own):
+            if not self._next_round(iterator):
+                if not done and (self._steps or not self.per_worker):
                     raise StopIteration
-                self.ended = not done
+                self.at_end = not done
                 break
         return {} if self._result is None else self._result
 
-    def predict(self, batches: list[Any]) -> Any:
-        """Keras' `predict` reads the batches itself, and joins the results."""
+    def predict(self, batches: list[Nest]) -> Nest:
+        """Runs a round on each of the batches that Keras has read, and concatenates the outputs."""
         results = []
         for batch in batches:
-            if self._next(iter([batch])):
+            if self._next_round(iter([batch])):
                 results.append(self._result)
         if not results:
             raise StopIteration
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
-    def _next(self, iterator: Iterator[Any]) -> bool:
-        """Does a round. False at the end of the data."""
-        assert self._feed and self._round
-        if self.skips and self.own:
-            # Its place is found without Keras' loop, which need not go on.
+    def _next_round(self, iterator: Iterator[Nest]) -> bool:
+        """Runs one round, or passes over it. False at the end of the data."""
+        assert self._source and self._round
+        if self.skipping and self.per_worker:
+            # `seek` finds the place in such data, so a skipped validation can end at once.
             self._model.stop_evaluating = True
-        if self.skips:
-            return self._feed.skip(iterator)
+        if self.skipping:
+            return self._source.skip(iterator)
         if self.stopped:
             return True
-        if (fetched := self._feed.fetch(iterator)) is None:
+        if (fetched := self._source.fetch(iterator)) is None:
             return False
         counts, result = self._round(fetched, self.wants_stop)
         if counts.stops:
             self.stopped = True
             return True
         if not counts.batches:
-            return self._team.repeatable(self._feed.restarts) and self._next(iterator)
-        if self.own:
-            self.own.count_round()
+            goes_on = self._runner.with_retries(self._source.start_next_pass)
+            return goes_on and self._next_round(iterator)
+        if self.per_worker:
+            self.per_worker.count_round()
         if counts.examples or self._name == "predict_step":
             self._result = result
         return True

@@ -1,6 +1,6 @@
-"""Rounds under `ParameterServerStrategy`.
+"""The runner for `ParameterServerStrategy`, whose rounds have two phases.
 
-One function has the workers compute their shares and the ps tasks sum them. It changes no
+In the first function, the workers run their steps and the ps tasks sum the results. It changes no
 variable, so it can be repeated when a worker fails. A second function, in which no worker takes
 part, then commits the sums where they lie. So no update is lost or applied twice.
 """
@@ -13,110 +13,130 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tf_generic_adam.distribute._cluster.cluster import Cluster
 from tf_generic_adam.distribute._cluster.threads import Result
-from tf_generic_adam.distribute._loop.batches import Feed, Pipeline, Share
+from tf_generic_adam.distribute._loop.batches import BatchSource, InputPipeline
 from tf_generic_adam.distribute._refusals import refuse
-from tf_generic_adam.distribute._runners.runner import Outcome, Round, Team
-from tf_generic_adam.distribute._step.changes import Changes, Counts, Targets, commit, copy_of
-from tf_generic_adam.distribute._step.collectives import Peers
-from tf_generic_adam.distribute._step.step import Step, Traced
+from tf_generic_adam.distribute._runners.runner import RoundFunction, RoundResult, Runner
+from tf_generic_adam.distribute._step.changes import (
+    Changes,
+    Counts,
+    Destinations,
+    TfGradient,
+    commit,
+    copy_of,
+)
+from tf_generic_adam.distribute._step.collectives import Collectives
+from tf_generic_adam.distribute._step.recorder import RecordedStep
+from tf_generic_adam.distribute._step.replica_batch import Nest, ReplicaBatch
+from tf_generic_adam.distribute._step.step import Step
 
 # How often one round is tried again although every task answers.
 _RETRIES = 4
 _CHIEF = "/job:chief/replica:0/task:0/device:CPU:0"
 
 
-class ParameterServer(Team):
+class ParameterServerRunner(Runner):
+    """Drives all workers from the chief, which alone runs the user's script."""
+
     cluster: Cluster
 
-    def pipelines(self) -> list[Pipeline]:
+    def pipelines(self) -> list[InputPipeline]:
         count = len(self.cluster.jobs["worker"])
         contexts = [tf.distribute.InputContext(count, i, count) for i in range(count)]
         return [
-            Pipeline(context, f"{_worker(i)}/device:CPU:0", range(i, i + 1))
+            InputPipeline(context, f"{_worker(i)}/device:CPU:0", range(i, i + 1))
             for i, context in enumerate(contexts)
         ]
 
-    def compile(self, step: Step, feed: Feed) -> Round:
-        traces: list[Traced] = []
+    def compile(self, step: Step, source: BatchSource) -> RoundFunction:
+        traces: list[RecordedStep] = []
         scopes, predicts = contextlib.ExitStack(), step.name == "predict_step"
 
-        def gather(fetched: Any) -> tuple[Changes, Any]:
-            traces[:] = _trace_workers(step, feed.shares(fetched))
-            sums = _sum([traced.changes for traced in traces], traces[0].targets)
+        def compute(fetched: Nest) -> tuple[Changes, Nest]:
+            traces[:] = _trace_workers(step, source.replica_batches(fetched))
+            sums = _sum([traced.changes for traced in traces], traces[0].destinations)
             with tf.device(_CHIEF):
                 outputs = tf.nest.map_structure(tf.identity, traces[0].outputs if predicts else ())
-            # TensorFlow now adds an `Identity` for each result. Unplaced, that would fetch it.
+            # As this returns, TensorFlow adds an `Identity` for each result. Without a device, that
+            # would copy the result to the chief. So this device scope is left open.
             scopes.enter_context(tf.compat.v1.get_default_graph().device(_beside_input))
             return sums, outputs
 
         def finish(sums: Changes) -> dict[str, tf.Tensor]:
-            commit(traces[0].targets, sums)
+            commit(traces[0].destinations, sums)
             return step.logs(traces[0], sums)
 
-        gathered = tf.function(gather, autograph=False).get_concrete_function(feed.signature)
-        specs = tf.nest.map_structure(_spec_of, gathered.structured_outputs[0])
-        finished = tf.function(finish, autograph=False).get_concrete_function(specs)
+        first_phase = tf.function(compute, autograph=False).get_concrete_function(source.signature)
+        specs = tf.nest.map_structure(_spec_of, first_phase.structured_outputs[0])
+        second_phase = tf.function(finish, autograph=False).get_concrete_function(specs)
 
-        # Freeing a function waits for every task, so it must not happen after one has frozen.
+        # Freeing a traced function waits for every task. So the garbage of tracing goes now, and
+        # not later, when a task may have frozen.
         gc.collect()
 
-        def next_round(fetched: Any, stop: bool) -> Outcome:
-            # A worker that has come back has new iterators.
-            latest = (lambda: feed.fetch(iter(()))) if feed in self.own_feeds else lambda: fetched
-            sums, outputs = self.repeatable(lambda: gathered(latest()))
+        def next_round(fetched: Nest, stop: bool) -> RoundResult:
+            def attempt() -> tuple[Changes, Nest]:
+                # A worker that has come back has new iterators, so those are fetched again.
+                is_per_worker = source in self.per_worker_sources
+                return first_phase(source.fetch(iter(())) if is_per_worker else fetched)
+
+            sums, outputs = self.with_retries(attempt)
             counts = Counts(*sums.counts.numpy())
-            logs = self.guarded(lambda: finished(sums)) if counts.take_effect() else None
-            return Outcome(counts, outputs if predicts else logs)
+            logs = self.with_timeout(lambda: second_phase(sums)) if counts.should_commit() else None
+            return RoundResult(counts, outputs if predicts else logs)
 
         return next_round
 
-    def guarded(self, call: Callable[[], Result]) -> Result:
+    def with_timeout(self, call: Callable[[], Result]) -> Result:
         try:
-            return super().guarded(call)
+            return super().with_timeout(call)
         except TimeoutError:
             atexit.register(_exit_at_once)
             raise
 
-    def repeatable(self, call: Callable[[], Result]) -> Result:
+    def with_retries(self, call: Callable[[], Result]) -> Result:
         """Runs `call`, again after each time that a worker has failed and come back."""
         try:
-            return self.guarded(call)
+            return self.with_timeout(call)
         except tf.errors.OpError as error:
             last = error
         for _ in range(_RETRIES):
             self.cluster.wait_for("worker")
             try:
-                self.guarded(self._reconnect)
-                for feed in self.own_feeds:
-                    self.guarded(functools.partial(feed.seek, feed.position))
-                return self.guarded(call)
+                self.with_timeout(self._reconnect)
+                for source in self.per_worker_sources:
+                    self.with_timeout(functools.partial(source.seek, source.position))
+                return self.with_timeout(call)
             except tf.errors.OpError as error:
                 last = error
         raise last
 
     def _reconnect(self) -> None:
-        """Introduces the coordinator to tasks that were restarted."""
+        """Connects the chief to tasks that were restarted."""
         tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(self.cluster.jobs), "chief")
 
 
-class _Workers(Peers):
-    """Workers are traced one after another. A first trace of each records what the others need."""
+class _WorkerCollectives(Collectives):
+    """A worker's collectives, as plain edges in the one graph that holds all workers' steps.
 
-    def __init__(self, index: int, count: int, recorded: list[list[tf.Tensor]] | None) -> None:
-        self.index, self.count, self._recorded = index, count, recorded
+    The workers are traced one after another, so the first cannot see a tensor of the second. If the
+    step exchanges any, all are traced twice: the first time records what each one sends, and the
+    second time is given that as `sent_by_all`.
+    """
+
+    def __init__(self, index: int, count: int, sent_by_all: list[list[tf.Tensor]] | None) -> None:
+        self.index, self.count, self._sent_by_all = index, count, sent_by_all
         self.sent: list[tf.Tensor] = []
 
-    def gather(self, value: tf.Tensor) -> list[tf.Tensor]:
+    def all_gather(self, value: tf.Tensor) -> list[tf.Tensor]:
         self.sent.append(value)
-        if self._recorded is None:
+        if self._sent_by_all is None:
             return [value] * self.count
-        return [each[len(self.sent) - 1] for each in self._recorded]
+        return [each[len(self.sent) - 1] for each in self._sent_by_all]
 
     def note_all_reduce(self) -> None:
         refuse(
@@ -125,7 +145,7 @@ class _Workers(Peers):
         )
 
     def note_joined_loss(self, name: str) -> None:
-        if self._recorded is not None and self.index == 0:
+        if self._sent_by_all is not None and self.index == 0:
             warnings.warn(
                 f"The loss '{name}' gives one number for a whole batch. So on a parameter server "
                 "each worker runs the model twice a round, and gets the outputs of all others. "
@@ -134,13 +154,18 @@ class _Workers(Peers):
             )
 
 
-def _trace_workers(step: Step, shares: list[Share]) -> list[Traced]:
-    def trace(recorded: list[list[tf.Tensor]] | None) -> tuple[list[Traced], list[list[tf.Tensor]]]:
-        traces, peers = [], [_Workers(i, len(shares), recorded) for i in range(len(shares))]
-        for share, worker in zip(shares, peers, strict=True):
+def _trace_workers(step: Step, replica_batches: list[ReplicaBatch]) -> list[RecordedStep]:
+    """Traces the step for each worker, with its operations placed on that worker."""
+
+    def trace(
+        sent: list[list[tf.Tensor]] | None,
+    ) -> tuple[list[RecordedStep], list[list[tf.Tensor]]]:
+        count = len(replica_batches)
+        traces, collectives = [], [_WorkerCollectives(i, count, sent) for i in range(count)]
+        for replica_batch, worker in zip(replica_batches, collectives, strict=True):
             with tf.compat.v1.get_default_graph().device(functools.partial(_place, worker.index)):
-                traces.append(step.trace(share, worker, tf.constant(False)))
-        return traces, [worker.sent for worker in peers]
+                traces.append(step.trace(replica_batch, worker, tf.constant(False)))
+        return traces, [worker.sent for worker in collectives]
 
     with step.tracing():
         traces, sent = trace(None)
@@ -148,7 +173,10 @@ def _trace_workers(step: Step, shares: list[Share]) -> list[Traced]:
 
 
 def _exit_at_once() -> None:
-    """The coordinator would tell every task of each function that it frees, and wait for ever."""
+    """Ends the process without Python's clearing up, which would hang after a timeout.
+
+    The chief tells every task of each function that it frees, and would wait for the frozen one.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(1)
@@ -159,7 +187,7 @@ def _worker(index: int) -> str:
 
 
 def _place(worker: int, op: tf.Operation) -> str:
-    """Puts operations on a worker, but looks rows up where their table lies."""
+    """Puts operations on a worker, but an embedding's lookup on the ps that has its table."""
     if op.type in ("GatherV2", "Shape") and op.inputs[0].op.type == "ReadVariableOp":
         handle = op.inputs[0].op.inputs[0]
         return next((outer for outer, inner in op.graph.captures if inner is handle), handle).device
@@ -170,24 +198,24 @@ def _beside_input(op: tf.Operation) -> str:
     return op.inputs[0].device if op.inputs else op.device
 
 
-def _spec_of(value: Any) -> Any:
+def _spec_of(value: TfGradient) -> tf.TypeSpec | None:
     return None if value is None else tf.type_spec_from_value(value)
 
 
-def _sum(shares: list[Changes], targets: Targets) -> Changes:
-    """Sums the workers' changes, each where it will be used. Rows stay rows."""
+def _sum(changes: list[Changes], destinations: Destinations) -> Changes:
+    """Sums the workers' changes, each where it is used. Sparse gradients stay sparse."""
 
-    def add(home: str, *parts: Any) -> Any:
-        with tf.device(home):
+    def add(device: str, *parts: tf.Tensor | tf.IndexedSlices) -> TfGradient:
+        with tf.device(device):
             if isinstance(parts[0], tf.IndexedSlices):
                 values = tf.concat([part.values for part in parts], 0)
                 indices = tf.concat([part.indices for part in parts], 0)
                 return tf.IndexedSlices(values, indices, tf.identity(parts[0].dense_shape))
-            # Of one part, `add_n` makes no operation.
+            # Of one part, `add_n` makes no operation, and so would not move it to the device.
             return None if parts[0] is None else tf.identity(tf.add_n(parts))
 
-    homes = tf.nest.map_structure(lambda _: _CHIEF, shares[0])._replace(
-        gradients=[[copy_of(v).device for v in update.variables] for update in targets.updates],
-        states=[copy_of(variable).device for variable in targets.states],
+    devices = tf.nest.map_structure(lambda _: _CHIEF, changes[0])._replace(
+        gradients=[[copy_of(v).device for v in call.variables] for call in destinations.calls],
+        states=[copy_of(variable).device for variable in destinations.states],
     )
-    return tf.nest.map_structure(add, homes, *shares)
+    return tf.nest.map_structure(add, devices, *changes)

@@ -1,7 +1,7 @@
-"""The replicas that share each round. This is the smallest team: one replica."""
+"""The base class of the runners, of which there is one for each kind of strategy."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -9,77 +9,73 @@ import tensorflow as tf
 from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._cluster.cluster import Cluster
 from tf_generic_adam.distribute._cluster.threads import Result
-from tf_generic_adam.distribute._loop.batches import Feed, GlobalBatches, OwnBatches, Pipeline
+from tf_generic_adam.distribute._loop.batches import BatchSource, GlobalBatches, InputPipeline
+from tf_generic_adam.distribute._loop.per_worker_batches import PerWorkerBatches
 from tf_generic_adam.distribute._step.changes import Counts
 from tf_generic_adam.distribute._step.metrics import metrics_of
+from tf_generic_adam.distribute._step.replica_batch import Nest
 from tf_generic_adam.distribute._step.step import Step
 
 
-class Outcome(NamedTuple):
+class RoundResult(NamedTuple):
+    """What a round returns."""
+
     counts: Counts
     # The logs, or the outputs of `predict_step`.
-    result: Any
+    result: Nest
 
 
-# Called with what the feed has fetched, and whether this process wants to stop training.
-Round: TypeAlias = Callable[[Any, bool], Outcome]
+# Called with what the source has fetched, and whether this process wants to stop training.
+RoundFunction: TypeAlias = Callable[[Nest, bool], RoundResult]
 
 
-class Team:
-    # Whether other processes run the script as well.
-    has_other_scripts = False
+class Runner:
+    """Runs a model's rounds on the replicas of its strategy.
+
+    A subclass must `compile` a round. The other methods are written for a single process.
+    """
+
+    # Whether other processes run the user's script as well, and so have callbacks of their own.
+    is_multi_client = False
 
     def __init__(self, model: keras.Model, cluster: Cluster | None) -> None:
         self.model, self.cluster, self.strategy = model, cluster, model.distribute_strategy
         self.is_chief = cluster is None or cluster.is_chief
-        self.own_feeds: list[OwnBatches] = []
+        # These hold iterators on the workers, which must be made again when one is restarted.
+        self.per_worker_sources: list[PerWorkerBatches] = []
 
-    def pipelines(self) -> list[Pipeline]:
-        return [Pipeline(tf.distribute.InputContext(), None, range(1))]
+    def pipelines(self) -> list[InputPipeline]:
+        """The input pipelines that this process drives."""
+        return [InputPipeline(tf.distribute.InputContext(), None, range(1))]
 
-    def global_feed(self, spec: Any, skips_quickly: Callable[[], bool]) -> Feed:
+    def global_source(self, spec: Nest, can_skip_unread: Callable[[], bool]) -> BatchSource:
+        """The source that divides the batches of Keras' loop among the replicas."""
         replicas = self.pipelines()[0].context.num_replicas_in_sync
-        return GlobalBatches(spec, replicas, skips_quickly)
+        return GlobalBatches(spec, replicas, can_skip_unread)
 
     def build(self, step: Step) -> None:
+        """Builds the model, and in a cluster moves its metrics' variables to this process."""
         step.build(self.strategy)
         for metric in metrics_of(self.model) if self.cluster else ():
             for variable in metric.variables:
-                # Or to read a metric, even to save the model, would involve other tasks.
+                # Otherwise reading a metric, as saving the model does, would involve other tasks.
                 if isinstance(variable.value, tf.distribute.DistributedValues) or (
                     "/job:ps/" in variable.value.device
                 ):
                     _private.move(variable, tf.Variable(tf.zeros(variable.shape, variable.dtype)))
 
-    def compile(self, step: Step, feed: Feed) -> Round:
-        """With one replica, Keras' own function does a round, under XLA if the model asks."""
-        name = step.name.replace("step", "function")
-        installed = getattr(self.model, name)
-        getattr(self.model, f"make_{name}")(force=True)
-        function = getattr(self.model, name)
-        setattr(self.model, name, installed)
-        shares = tf.function(feed.shares, autograph=False).get_concrete_function(feed.signature)
+    def compile(self, step: Step, source: BatchSource) -> RoundFunction:
+        """Traces a round of `step` on batches from `source`, and returns its function."""
+        raise NotImplementedError
 
-        def one_round(fetched: Any, stop: bool) -> Outcome:
-            (share,) = shares(fetched)
-            counts = Counts(int(share.examples), int(share.found), int(stop))
-            if counts.take_effect():
-                return Outcome(counts, function([share.batch]))
-            if step.name == "predict_step":
-                outputs = function([share.batch])
-                return Outcome(counts, tf.nest.map_structure(lambda x: x[:0], outputs))
-            return Outcome(counts, None)
-
-        return one_round
-
-    def everyones(self, number: int) -> list[int]:
-        """`number` as each process that runs the script has it."""
+    def all_gather(self, number: int) -> list[int]:
+        """Each process's `number`, of those that run the script. All of them must call this."""
         return [number]
 
-    def guarded(self, call: Callable[[], Result]) -> Result:
-        """Runs a call that may wait for other tasks."""
-        return self.cluster.guarded(call) if self.cluster else call()
+    def with_timeout(self, call: Callable[[], Result]) -> Result:
+        """Runs a call that may wait for other tasks, and raises if one is lost or too slow."""
+        return self.cluster.with_timeout(call) if self.cluster else call()
 
-    def repeatable(self, call: Callable[[], Result]) -> Result:
-        """Runs a call that may involve a parameter server's workers, which can be restarted."""
+    def with_retries(self, call: Callable[[], Result]) -> Result:
+        """Runs a call that is safe to repeat. Only a parameter server's runner ever repeats it."""
         return call()

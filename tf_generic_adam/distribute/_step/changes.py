@@ -1,29 +1,36 @@
-"""What a step would change, in a form that needs only summing over the replicas."""
+"""What a step would change, as tensors that need only be summed over the replicas.
+
+A step changes nothing by itself. Each replica's `Changes` are summed, and `commit` then makes
+them once. To get a mean by examples from a sum, each value is first `weighted` by its replica's
+number of examples, and the sum is `divided` by their total.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tf_generic_adam._compat.distribute import storage_of
 
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+TfGradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+# A tensor inside a round's function, and a number outside it.
+Count: TypeAlias = tf.Tensor | float
 
 
-class Update(NamedTuple):
-    """One call of an optimizer."""
+class OptimizerCall(NamedTuple):
+    """A recorded call of `optimizer.apply`, without its gradients."""
 
     optimizer: keras.Optimizer
     variables: list[keras.Variable]
 
 
 @dataclasses.dataclass
-class Targets:
-    """Where each of the `Changes` goes."""
+class Destinations:
+    """The optimizers and variables that `Changes` are for, in the same order."""
 
-    updates: list[Update] = dataclasses.field(default_factory=list)
+    calls: list[OptimizerCall] = dataclasses.field(default_factory=list)
     states: list[keras.Variable] = dataclasses.field(default_factory=list)
     # Each with whether it counts batches, so that the replicas' increases are averaged.
     metrics: list[tuple[keras.Variable, bool]] = dataclasses.field(default_factory=list)
@@ -32,54 +39,63 @@ class Targets:
 
 
 class Counts(NamedTuple):
-    examples: Any
-    # Replicas that still had a batch, be it an empty one.
-    batches: Any
-    # Replicas whose process wants to stop training.
-    stops: Any
+    """The totals over all replicas that decide whether a round is committed."""
 
-    def take_effect(self) -> Any:
+    examples: Count
+    # Replicas that still had a batch, even an empty one.
+    batches: Count
+    # Replicas whose process wants to stop training.
+    stops: Count
+
+    def should_commit(self) -> tf.Tensor | bool:
+        """Whether the round had any example, and no process wants to stop."""
         return (self.examples > 0) & (self.stops == 0)
 
 
 class Changes(NamedTuple):
-    """Whatever is averaged has been multiplied by the replica's number of examples."""
+    """The tensors that a step contributes to a round, or their sums over the replicas."""
 
-    # `Counts` in one tensor.
+    # `Counts`, as one vector.
     counts: tf.Tensor
-    gradients: list[list[Gradient]]
+    # For each call of an optimizer.
+    gradients: list[list[TfGradient]]
     # New values of variables that the step assigns, such as batch statistics.
     states: list[tf.Tensor]
     # Increases of the metrics' variables.
     metrics: list[tf.Tensor]
+    # Those logs that do not come from a metric.
     logs: dict[str, tf.Tensor]
 
 
-Apply: TypeAlias = Callable[[int, Update], None]
+ApplyCall: TypeAlias = Callable[[int, OptimizerCall], None]
 
 
-def copy_of(variable: keras.Variable | tf.Variable, number: int = 0) -> tf.Variable:
-    """The copy that belongs to one of this process's replicas."""
+def copy_of(variable: keras.Variable | tf.Variable, local_index: int = 0) -> tf.Variable:
+    """The `tf.Variable` in which one of this process's replicas keeps `variable`."""
     storage = storage_of(variable) if isinstance(variable, keras.Variable) else variable
-    is_mirrored = isinstance(storage, tf.distribute.DistributedValues)
-    return storage.values[number] if is_mirrored else storage
+    if isinstance(storage, tf.distribute.DistributedValues):
+        return storage.values[local_index]
+    return storage
 
 
-def weighted(value: Any, weight: tf.Tensor) -> Any:
-    """`value` times `weight`. With the weight 0, a spare example leaves no NaN and no row."""
+def weighted(value: TfGradient | float, weight: tf.Tensor) -> TfGradient:
+    """`value` times `weight`, in at least float32.
+
+    The weight 0 gives zeros or no rows, even if the dummy batch has made `value` NaN.
+    """
     if value is None:
         return None
     if isinstance(value, tf.IndexedSlices):
         kept = tf.where(weight > 0, tf.size(value.indices), 0)
         rows = weighted(value.values[:kept], weight)
         return tf.IndexedSlices(rows, value.indices[:kept], value.dense_shape)
-    value = tf.convert_to_tensor(value)
-    dtype = tf.float32 if value.dtype in (tf.float16, tf.bfloat16, tf.float32) else tf.float64
-    return tf.math.multiply_no_nan(tf.cast(value, dtype), tf.cast(weight, dtype))
+    tensor = tf.convert_to_tensor(value)
+    dtype = tf.float32 if tensor.dtype in (tf.float16, tf.bfloat16, tf.float32) else tf.float64
+    return tf.math.multiply_no_nan(tf.cast(tensor, dtype), tf.cast(weight, dtype))
 
 
-def divided(total: Any, examples: tf.Tensor, like: tf.Variable) -> Any:
-    """The mean that a sum of `weighted` values stands for, beside `like` and in its dtype."""
+def divided(total: TfGradient, examples: Count, like: tf.Variable) -> TfGradient:
+    """The mean for a sum of `weighted` values, on the device and in the dtype of `like`."""
     if total is None:
         return None
     if isinstance(total, tf.IndexedSlices):
@@ -90,29 +106,35 @@ def divided(total: Any, examples: tf.Tensor, like: tf.Variable) -> Any:
         return tf.cast(mean if like.dtype.is_floating else tf.round(mean), like.dtype)
 
 
-def apply(update: Update, gradients: list[Gradient], examples: tf.Tensor, copy: int = 0) -> None:
-    pairs = zip(gradients, update.variables, strict=True)
-    means = [divided(gradient, examples, copy_of(variable, copy)) for gradient, variable in pairs]
-    update.optimizer.apply(means, update.variables)
+def apply_mean(
+    call: OptimizerCall, gradients: list[TfGradient], examples: tf.Tensor, local_index: int = 0
+) -> None:
+    """Calls the optimizer with the means of the summed `gradients`, for one local replica."""
+    pairs = zip(gradients, call.variables, strict=True)
+    means = [
+        divided(gradient, examples, copy_of(variable, local_index)) for gradient, variable in pairs
+    ]
+    call.optimizer.apply(means, call.variables)
 
 
-def commit(targets: Targets, sums: Changes, apply_update: Apply | None = None) -> None:
-    """Makes the changes, once they are summed.
+def commit(destinations: Destinations, sums: Changes, apply_call: ApplyCall | None = None) -> None:
+    """Makes the summed changes: assigns variables, adds to metrics and calls the optimizers.
 
-    This runs outside the strategy's scope. There, an assignment reaches every copy of a
-    variable, and any Keras optimizer takes the gradients as they are.
+    This runs outside the strategy's scope. There, an assignment reaches every copy of a variable,
+    and any Keras optimizer takes the gradients as they are. `apply_call`, if given, makes each
+    optimizer's call in place of `apply_mean`.
     """
     examples = sums.counts[0]
-    for variable, total in zip(targets.states, sums.states, strict=True):
+    for variable, total in zip(destinations.states, sums.states, strict=True):
         variable.assign(divided(total, examples, copy_of(variable)))
-    for seed, draws in targets.seeds:
+    for seed, draws in destinations.seeds:
         seed.assign_add(tf.constant([0, draws], seed.dtype))
-    for (variable, is_averaged), total in zip(targets.metrics, sums.metrics, strict=True):
+    for (variable, is_averaged), total in zip(destinations.metrics, sums.metrics, strict=True):
         # The first copy keeps the total, and any others stay 0.
         first = copy_of(variable)
         first.assign_add(divided(total, examples if is_averaged else 1, first))
-    for i, update in enumerate(targets.updates):
-        if apply_update:
-            apply_update(i, update)
+    for i, call in enumerate(destinations.calls):
+        if apply_call:
+            apply_call(i, call)
         else:
-            apply(update, sums.gradients[i], examples)
+            apply_mean(call, sums.gradients[i], examples)

@@ -1,17 +1,20 @@
-"""Reads from a step's graph how it changes each metric. Only sums can be shared out."""
+"""Reads from a step's graph how it changes each metric.
+
+The replicas' increases of a metric's variable are added up, which is right only if it is a sum.
+"""
 
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._compat.distribute import held, layers_of
+from tf_generic_adam._objects import find
 
 _PASSING = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape")
 _ADDING = ("Add", "AddV2", "AddN", "BiasAdd", "Sub")
 
 
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
-    """The model's metrics, even those that it does not list, and the compiled ones singly."""
-    found = [*model.metrics, *held([*map(vars, layers_of(model))], keras.Metric)]
+    """Every metric that the model holds, with the compiled ones taken out of their container."""
+    found = [*model.metrics, *find(model, keras.Metric)]
     single = [each for metric in found for each in getattr(metric, "metrics", [metric])]
     return list({id(metric): metric for metric in single}.values())
 

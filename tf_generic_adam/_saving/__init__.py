@@ -1,0 +1,1 @@
+"""What checkpoints and exports share: their checks, and the lease on a bucket's folder."""
