@@ -78,6 +78,7 @@ def fit(
     _refusals.check_training(model, optimizers_of(model), given)
     x = _unpack(data, arguments)
     if callable(x) or isinstance(x, tf.data.Dataset | types.GeneratorType):
+        # Keras cannot shuffle these, and some releases warn of its own default.
         arguments.setdefault("shuffle", False)
     checkpoints = None
     if checkpoint_dir is not None:
@@ -93,6 +94,8 @@ def fit(
         )
         done = _epochs_done(runner, checkpoints) if checkpoints else 0
         start = max(done, arguments.get("initial_epoch", 0))
+        # Global batches are found again by passing the finished epochs: see `FitCallbacks`. Where
+        # there is no need for that, Keras starts at the right epoch.
         if train.per_worker or done >= epochs:
             arguments["initial_epoch"] = start
         callback_list = FitCallbacks(runner, train, test, given, verbose, checkpoints, start)

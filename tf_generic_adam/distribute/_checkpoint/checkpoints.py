@@ -22,9 +22,13 @@ from tf_generic_adam.distribute._checkpoint.run_config import RunConfig, check_s
 from tf_generic_adam.distribute._runners.runner import Runner
 
 VERSION = 2
+# The latest checkpoint, and one to fall back on if that is damaged.
 _KEPT = 2
-# For `model.load_weights`. In version 1 it was the checkpoint, with the record under this key.
-_WEIGHTS, _VERSION_1_KEY = "latest.weights.h5", "distribute_fit"
+# A copy of the weights for `model.load_weights`. In version 1 it was the checkpoint itself.
+_WEIGHTS = "latest.weights.h5"
+# Where that file held the record in version 1.
+_VERSION_1_KEY = "distribute_fit"
+# How the key of a variable ends in a TensorFlow checkpoint.
 _VALUE = ".ATTRIBUTES/VARIABLE_VALUE"
 
 
