@@ -4,7 +4,7 @@ Which classes tensors and variables are depends on the Keras backend, so these a
 Only a tensor has arithmetic and only a variable has `assign`, so that neither passes for the other.
 """
 
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -81,3 +81,11 @@ class Rows(NamedTuple):
 
 # What `apply` has for one variable.
 Gradient: TypeAlias = Tensor | Rows | None
+
+T = TypeVar("T")
+
+
+def present(value: T | None) -> T:
+    """An optional entry of a record, where the options in use ensure that it is there."""
+    assert value is not None
+    return value

@@ -181,14 +181,16 @@ class GenericAdam(keras.optimizers.Optimizer):
             self._has_checked_lazy = True
             if message := arguments.why_not_lazy(gradients, variables):
                 warnings.warn(message, stacklevel=3)
-        state.options.is_traced |= state.runtime.is_tracing(state.iterations)
-        # Keras' `LossScaleOptimizer` looks for overflow on the first replica only.
-        may_overflow = state.runtime.replicas() > 1 and bool(compat.calling_loss_scaler(self))
+        is_tracing = state.runtime.is_tracing(state.iterations)
+        state.options.is_traced |= is_tracing
+        # A plain eager update has no use for this, and is spared the search.
+        is_relevant = is_tracing or state.runtime.replicas() > 1
+        is_loss_scaled = is_relevant and bool(compat.calling_loss_scaler(self))
 
         def update(runtime: Runtime, summed: Sequence[Gradient]) -> None:
             by_position = dict(zip(positions, summed, strict=True))
             in_order = [by_position.get(i) for i in state.positions.values()]
-            action(Update(state, runtime, may_overflow), in_order)
+            action(Update(state, runtime, is_loss_scaled), in_order)
 
         state.runtime.on_each_copy(update, gradients, variables)
 

@@ -13,7 +13,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from tf_generic_adam import GenericAdam
 from tf_generic_adam._backend import BackendRuntime, tensorflow_tiling
-from tf_generic_adam._backend.runtime import at_once
+from tf_generic_adam._backend.tiling import Workload, at_once
 from tf_generic_adam._compat.versions import at_least
 from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL
 from tf_generic_adam._update import rule
@@ -81,11 +81,9 @@ def test_tiles_leave_no_cores_idle(threads, sizes, tiled, monkeypatch):
     """Tiles use one core for a variable, so one that is much of the work is left whole."""
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: threads)
     runtime, weight = BackendRuntime(), tf.Variable(0.0)
-    walks = [runtime.tiling(weight, size / sum(sizes), jit=True) for size in sizes]
+    walks = [runtime.tiling(weight, Workload(size / sum(sizes), False), jit=True) for size in sizes]
     expected = [bool(each) and CAN_BE_ONE_KERNEL for each in tiled]
     assert [walk is tensorflow_tiling.in_tiles for walk in walks] == expected
-    # Narrow moments ask with the share 0, and get tiles on every version.
-    assert runtime.tiling(weight, 0.0, jit=True) is tensorflow_tiling.in_tiles
 
 
 @pytest.mark.parametrize("way", ["whole", "tiles without the hint"])

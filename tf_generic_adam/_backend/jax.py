@@ -13,7 +13,7 @@ from jax import numpy as jnp
 from tf_generic_adam._backend.arrays import call_one
 from tf_generic_adam._backend.numpy import arrays_like_numpy
 from tf_generic_adam._backend.runtime import Context, Function, Runtime
-from tf_generic_adam._types import Tensor, Variable
+from tf_generic_adam._types import Rows, Tensor, TensorLike, Variable
 
 
 def _cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -31,11 +31,26 @@ ARRAYS = dataclasses.replace(
 _jit = functools.cache(jax.jit)
 
 
+def _resharded(tensor: Tensor, like: Tensor | None) -> Tensor:
+    """`tensor` with the sharding of `like`, or with none.
+
+    Only over a mesh's explicit axes is a sharding part of the type. Over others, XLA chooses.
+    """
+    own = jax.typeof(tensor).sharding
+    wanted = jax.sharding.PartitionSpec() if like is None else jax.typeof(like).sharding.spec
+    if not any(own.spec) and not any(wanted):
+        return tensor
+    # Outside a trace, only the array itself knows its devices.
+    source: Any = like if any(wanted) else tensor
+    mesh = (jax.typeof(source) if isinstance(source, jax.core.Tracer) else source).sharding.mesh
+    return jax.sharding.reshard(tensor, jax.sharding.NamedSharding(mesh, wanted))
+
+
 class BackendRuntime(Runtime):
     def outside_trace(self) -> Context:
         return jax.ensure_compile_time_eval()
 
-    def initialize(self, variable: Variable, value: Tensor) -> None:
+    def initialize(self, variable: Variable, value: TensorLike) -> None:
         # `fit` donates every variable's buffer, so no two may share one.
         variable.assign(jax.device_put(np.array(value, variable.dtype)))
 
@@ -46,31 +61,51 @@ class BackendRuntime(Runtime):
         except (TypeError, RuntimeError):
             return None
 
-    def is_traced(self, value: Tensor) -> bool:
+    def is_traced(self, value: object) -> bool:
         return isinstance(value, jax.core.Tracer)
 
     def is_on_cpu(self, variable: Variable) -> bool:
         return jax.default_backend() == "cpu"
 
-    def has_xla(self, variable: Variable) -> bool:
+    def compiles_by_default(self, variable: Variable) -> bool:
         return True
+
+    def unsharded(self, tensor: Tensor) -> Tensor:
+        return _resharded(tensor, None)
+
+    def laid_out_like(self, gradient: Tensor | Rows, variable: Variable) -> Tensor | Rows:
+        return _resharded(cast(Tensor, gradient), variable.value)
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        variable.assign(_resharded(value, variable.value))
 
     def compiled(self, kernel: Function, jit: bool) -> Function:
         return cast(Function, _jit(kernel)) if jit else kernel
 
     def when(
-        self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]
+        self,
+        condition: Tensor,
+        action: Callable[[], None],
+        variables: Sequence[Variable],
+        is_nested: bool,
     ) -> None:
         if not self.is_traced(condition):
-            return super().when(condition, action, variables)
-        # A branch must be pure, so its writes are collected and returned.
-        before = [variable.value for variable in variables]
+            return super().when(condition, action, variables, is_nested)
 
-        def after() -> list[Tensor]:
-            with keras.StatelessScope(list(zip(variables, before, strict=True))) as scope:
+        # JAX needs a pure function, so the action's writes are collected and returned.
+        def after(values: list[Tensor]) -> list[Tensor]:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
                 action()
             return [scope.get_current_value(variable) for variable in variables]
 
-        values = jax.lax.cond(condition, after, lambda: before)
+        # A conditional copies the state even when it does nothing, and a loop of no turns does
+        # not. But XLA can only do away with the conditional around us if there is no loop in it.
+        before = [variable.value for variable in variables]
+        if is_nested and not self.is_on_cpu(variables[0]):
+            values = [*map(functools.partial(jnp.where, condition), after(before), before)]
+        else:
+            _, values = jax.lax.while_loop(
+                lambda carry: carry[0], lambda carry: (False, after(carry[1])), (condition, before)
+            )
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)

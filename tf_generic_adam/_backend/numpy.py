@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from tf_generic_adam._backend.arrays import Arrays
+from tf_generic_adam._backend.arrays import Arrays, count_by_constants
 from tf_generic_adam._backend.runtime import Runtime
-from tf_generic_adam._types import Tensor
 
 
 def arrays_like_numpy(
-    module: ModuleType,
-    precise_dtype: Callable[[], str],
-    segment_sum: Callable[[Tensor, Tensor, int], Tensor],
+    module: ModuleType, precise_dtype: Callable[[], str], segment_sum: Callable[..., Any]
 ) -> Arrays:
-    return Arrays(
+    """The array functions of NumPy, or of a module with its interface."""
+    arrays: Arrays = Arrays(
         precise_dtype=precise_dtype,
+        index_dtype="int32",
         abs=module.abs,
         sqrt=module.sqrt,
         log1p=module.log1p,
@@ -33,15 +33,18 @@ def arrays_like_numpy(
         max=module.max,
         sum=module.sum,
         segment_sum=segment_sum,
+        squared_size=lambda x: module.sum(x * x),
         cast=module.asarray,
-        bitcast=lambda x, dtype: x.view(dtype),
+        bitcast=lambda x, dtype: module.asarray(x).view(dtype),
         reshape=module.reshape,
+        count_from=lambda shape, start: count_by_constants(arrays, shape, start),
         take=lambda x, indices: x[indices],
         concat=module.concatenate,
         split=lambda x, lengths: module.split(x, np.cumsum(lengths[:-1], dtype=int)),
         stack=module.stack,
-        unstack=list,
+        unstack=lambda x: [x[i] for i in range(x.shape[0])],
     )
+    return arrays
 
 
 ARRAYS = arrays_like_numpy(np, lambda: "float64", lambda x, i, length: np.bincount(i, x, length))

@@ -1,54 +1,22 @@
 """What the optimizer asks of a backend, with the answers for plain arrays on one device."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import numpy as np
 
-from tf_generic_adam._types import Gradient, Rows, Shape, Tensor, Variable
+from tf_generic_adam._backend.tiling import Record, Tiling, Workload, at_once, map_record
+from tf_generic_adam._types import Gradient, Rows, Tensor, TensorLike, Variable
 from tf_generic_adam._variables import dtype_of, to_array
 
 Context: TypeAlias = contextlib.AbstractContextManager[object]
 Function = TypeVar("Function", bound=Callable[..., object])
-# A named tuple of arrays of one shape, or None.
-Record = TypeVar("Record", bound=tuple[Any, ...])
-
-
-class Operands(NamedTuple):
-    """What goes with a record of arrays, value by value. Each may be broadcast, or None."""
-
-    gradient: Tensor | None = None
-    # Where the arrays may change, if not everywhere.
-    mask: Tensor | None = None
-    # Which rows of the whole arrays these are: those listed, or those from the first one on.
-    rows: Tensor | None = None
-    first_row: Tensor | None = None
-    # From a walk that gains by it: a record of functions, which store an array's new values and
-    # return them. Nothing that is computed afterwards may use that array's old values.
-    write: Any = None
-
-
-# Gives new values for some entries of a record, and None for the others.
-Elementwise: TypeAlias = Callable[[Record, Operands], Record]
-# Applies such a function to whole arrays: all at once, tile by tile, or to `operands.rows`.
-Tiling: TypeAlias = Callable[[Elementwise[Any], Any, Operands], Any]
-
-
-def at_once(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
-    return function(arrays, operands)
-
-
-def map_record(function: Callable[..., Any], record: Record, *others: Record) -> Record:
-    """Maps the entries that `record` has, together with those of `others`."""
-    entries = zip(record, *others, strict=True)
-    make: Callable[..., Record] = type(record)
-    return make(*[None if row[0] is None else function(*row) for row in entries])
 
 
 class Runtime:
-    """Runs the updates of one optimizer."""
+    """How one optimizer reads and writes variables, and runs kernels, on a backend."""
 
     @staticmethod
     def as_written(function: Function) -> Function:
@@ -65,10 +33,14 @@ class Runtime:
         """A context that makes new variables where `variable` lives."""
         return contextlib.nullcontext()
 
+    def placed_for_branching(self) -> Context:
+        """A context that makes new variables where Python can branch on them without a wait."""
+        return contextlib.nullcontext()
+
     def check_placement(self, variable: Variable) -> None:
         """Refuses a variable that this runtime cannot keep in step with its state."""
 
-    def initialize(self, variable: Variable, value: Tensor) -> None:
+    def initialize(self, variable: Variable, value: TensorLike) -> None:
         """Sets every copy of a variable."""
         variable.assign(value)
 
@@ -95,23 +67,33 @@ class Runtime:
         dtype = dtype_of(gradient) if hasattr(gradient, "dtype") else dtype
         return keras.ops.convert_to_tensor(gradient, dtype, sparse=False)
 
-    def with_shape(self, gradient: Tensor | Rows, shape: Shape) -> Tensor | Rows:
-        """Fills in what the gradient's shape leaves open, and checks it when it is known."""
+    def laid_out_like(self, gradient: Tensor | Rows, variable: Variable) -> Tensor | Rows:
+        """Gives a gradient the variable's shape where its own is open, and its sharding."""
         return gradient
 
-    def merged(self, rows: Rows) -> Rows:
-        """Sums repeated rows. Rows of zeros may follow, with the index -1."""
+    def unsharded(self, tensor: Tensor) -> Tensor:
+        """The whole of a tensor that may be spread over devices."""
+        return tensor
+
+    def can_scatter(self, variable: Variable) -> bool:
+        """Whether single rows of the variable can be written quickly."""
+        return True
+
+    def merged(self, rows: Rows, variable: Variable) -> Rows:
+        """Sums repeated rows. Rows of zeros may follow, with a negative index."""
         return rows
 
-    # Updating
+    # Devices
 
-    def is_traced(self, value: Tensor) -> bool:
-        """Whether `value` stands for a tensor in a function that is being compiled."""
+    def is_on_cpu(self, variable: Variable) -> bool:
+        return True
+
+    def compiles_by_default(self, variable: Variable) -> bool:
+        """What `jit_compile="auto"` means on the variable's device."""
         return False
 
-    def is_tracing(self, variable: Variable) -> bool:
-        """Whether `variable` is being read by a function that is being compiled."""
-        return self.is_traced(variable.value)
+    def on_device_of(self, variable: Variable) -> Context:
+        return contextlib.nullcontext()
 
     def on_each_copy(
         self,
@@ -122,8 +104,7 @@ class Runtime:
         """Calls `update(runtime, gradients summed over replicas)` for each copy of the state."""
         update(self, gradients)
 
-    def on_device_of(self, variable: Variable) -> Context:
-        return contextlib.nullcontext()
+    # Reading and writing
 
     def read(self, variable: Variable) -> Tensor:
         return variable.value
@@ -131,31 +112,38 @@ class Runtime:
     def write(self, variable: Variable, value: Tensor) -> Any:
         variable.assign(value)
 
-    def add(self, variable: Variable, value: Tensor) -> Any:
-        variable.assign(variable.value + value)
+    def add(self, variable: Variable, value: Tensor | int) -> Any:
+        self.write(variable, self.read(variable) + value)
 
-    def in_turn(self, action: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
-        """Maps an action that is too small to be worth a thread."""
-        return list(map(action, *columns))
+    def read_all(self, variables: Sequence[Variable]) -> list[Tensor]:
+        """`read` for many small variables. `write_all` and `add_all` go with it."""
+        return [self.read(variable) for variable in variables]
 
-    def is_on_cpu(self, variable: Variable) -> bool:
-        return True
+    def write_all(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.write(variable, value)
 
-    def has_xla(self, variable: Variable) -> bool:
-        """Whether XLA can compile for the variable's device."""
-        return False
+    def add_all(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.add(variable, value)
 
-    def tiling(self, variable: Variable, share: float, jit: bool) -> Tiling:
-        """The quickest way over a large variable, which holds `share` of all values."""
+    # Kernels
+
+    def tiling(self, variable: Variable, workload: Workload, jit: bool) -> Tiling:
+        """The quickest way to apply a kernel with several results to a large variable."""
         return at_once
 
     def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
+        """The way to apply a kernel to the rows that a sparse gradient names."""
         raise NotImplementedError("This backend has no sparse gradients.")
 
-    def run(self, kernel: Callable[..., Record], record: Record, *args: Any, jit: bool) -> Record:
+    def run(
+        self, kernel: Callable[..., Record], record: Record, *args: Any, jit: bool, flat: bool
+    ) -> Record:
         """Calls `kernel(record, *args)`, where `record` may hold variables as well as tensors.
 
-        The variables take their new values. The kernel's other results are returned.
+        The variables take their new values, and the kernel's other results are returned. With
+        `flat`, the kernel does not mind if the arrays of the record's shape are flattened.
         """
         variables = map_record(lambda x: x if self.is_variable(x) else None, record)
         values = map_record(lambda x: self.read(x) if self.is_variable(x) else x, record)
@@ -171,15 +159,37 @@ class Runtime:
         self.write(variable, value)
         return None
 
+    # Control flow
+
+    def is_traced(self, value: object) -> bool:
+        """Whether `value` stands for a tensor in a function that is being compiled."""
+        return False
+
+    def is_tracing(self, variable: Variable) -> bool:
+        """Whether `variable` is being read by a function that is being compiled."""
+        return self.is_traced(variable.value)
+
     def when(
-        self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]
+        self,
+        condition: Tensor,
+        action: Callable[[], None],
+        variables: Sequence[Variable],
+        is_nested: bool,
     ) -> None:
-        """Runs `action`, which may write to `variables`, if `condition` holds."""
+        """Runs `action`, which may write to `variables`, if `condition` holds.
+
+        `is_nested` says that the update is itself in a branch of a conditional.
+        """
         if condition:
             action()
 
-    def checked(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
-        """Returns `value`, after an error unless `condition` holds. XLA drops the check."""
-        if not self.is_traced(condition) and not condition:
-            raise ValueError(f"{message} {value}")
-        return value
+    def require(self, condition: Tensor, message: str, value: Tensor) -> Tensor | None:
+        """Raises unless `condition` holds, and shows `value` after the message.
+
+        Where that cannot be known yet, it returns the condition for the caller to mask with.
+        """
+        if self.is_traced(condition):
+            return condition
+        if not condition:
+            raise ValueError(f"{message} {float(value)}")
+        return None

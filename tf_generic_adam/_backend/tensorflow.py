@@ -1,7 +1,6 @@
 """Keras' TensorFlow backend: XLA functions that update variables in place, on each replica."""
 
 import contextlib
-import contextvars
 import copy
 import functools
 import os
@@ -13,27 +12,26 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam._backend import tensorflow_tiling as tiling
-from tf_generic_adam._backend.arrays import Arrays
+from tf_generic_adam._backend import tensorflow_sparse as sparse
+from tf_generic_adam._backend import tensorflow_tiling as tilings
+from tf_generic_adam._backend.arrays import Arrays, count_by_constants
 from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_replicas
-from tf_generic_adam._backend.runtime import (
-    Context,
-    Function,
-    Record,
-    Runtime,
-    Tiling,
-    at_once,
-    map_record,
-)
-from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL
-from tf_generic_adam._types import Gradient, Rows, Tensor, Variable
-from tf_generic_adam._variables import is_overwritten, path_of, working_dtype
+from tf_generic_adam._backend.runtime import Context, Function, Runtime
+from tf_generic_adam._backend.tiling import Record, Tiling, Workload, at_once, map_record
+from tf_generic_adam._compat import xla
+from tf_generic_adam._types import Gradient, Operand, Rows, Tensor, TensorLike, Variable
+from tf_generic_adam._variables import is_overwritten, working_dtype
 
 # Tiles use one core for a variable, and are as quick as about this many cores without them.
 # Where their loop cannot be one kernel, they only serve to save memory.
-CORES_THAT_TILES_REPLACE = 2 if CAN_BE_ONE_KERNEL else 0
-# Whether one of our XLA functions is being traced.
-_is_compiling = contextvars.ContextVar("is_compiling", default=False)
+CORES_THAT_TILES_REPLACE = 2 if xla.CAN_BE_ONE_KERNEL else 0
+
+
+def _threads() -> int:
+    """How many threads TensorFlow gives one operation."""
+    # Only Linux can pin a process to some of the cores.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(tf.config.threading.get_intra_op_parallelism_threads() or cores or 1)
 
 
 def _has_plugin_gpu() -> bool:
@@ -42,17 +40,20 @@ def _has_plugin_gpu() -> bool:
     return not is_native and bool(tf.config.list_physical_devices("GPU"))
 
 
-def _cast(x: Tensor, dtype: str) -> Tensor:
+def _cast(x: TensorLike, dtype: str) -> Tensor:
     # `tf.cast` would read a Python number as float32.
     return tf.cast(x, dtype) if tf.is_tensor(x) else tf.constant(np.asarray(x, dtype))
 
 
-def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return tf.where(condition, tf.constant(x, y.dtype) if isinstance(x, float) else x, y)
+def _where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    if isinstance(x, float):
+        x = tf.constant(x, cast(Tensor, y).dtype)
+    return tf.where(condition, x, y)
 
 
-ARRAYS = Arrays(
+ARRAYS: Arrays = Arrays(
     precise_dtype=lambda: "float32" if _has_plugin_gpu() else "float64",
+    index_dtype="int64",
     abs=tf.abs,
     sqrt=tf.sqrt,
     log1p=tf.math.log1p,
@@ -70,11 +71,13 @@ ARRAYS = Arrays(
     sum=tf.reduce_sum,
     segment_sum=tf.math.unsorted_segment_sum,
     squared_size=lambda x: 2 * tf.nn.l2_loss(x),
-    is_fusing=_is_compiling.get,
+    is_fusing=xla.is_tracing_for_xla,
+    may_branch_on=lambda x: not xla.is_tracing_for_xla(),
     cond=tf.cond,
     cast=_cast,
     bitcast=tf.bitcast,
     reshape=tf.reshape,
+    count_from=lambda shape, start: count_by_constants(ARRAYS, shape, start),
     take=tf.gather,
     concat=lambda tensors: tf.concat(tensors, 0),
     split=tf.split,
@@ -103,16 +106,18 @@ def _joined_over_replicas(gradient: Gradient, variable: Variable) -> tuple[Gradi
     return tf.cast(gradient, working_dtype(variable)), None
 
 
-def _checks(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> Iterator[Any]:
-    """Checks what is known only when the function runs."""
-    for gradient, variable in zip(gradients, variables, strict=True):
-        if isinstance(gradient, Rows):
-            rows = variable.shape[0]
-            valid = tf.reduce_all((gradient.indices >= 0) & (gradient.indices < rows))
-            message = f"Row indices for {path_of(variable)} must be in [0, {rows}). Received:"
-            yield tf.Assert(valid, [message, gradient.indices], summarize=20)
-        elif tf.is_symbolic_tensor(gradient) and cast(tf.Tensor, gradient).op.type == "EnsureShape":
-            yield gradient
+def _with_shape(tensor: Tensor, shape: Sequence[int | None]) -> Tensor:
+    is_known = tensor.shape.is_subtype_of(tf.TensorShape(shape))
+    return tensor if is_known else tf.ensure_shape(tensor, shape)
+
+
+def _in_turn(action: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+    """Chains small operations, so that one thread runs them. That saves a tenth of their time."""
+    results: list[Any] = []
+    for arguments in zip(*columns, strict=True):
+        with tf.control_dependencies(results[-1:]):
+            results.append(action(*arguments))
+    return results
 
 
 @functools.cache
@@ -127,18 +132,14 @@ def _in_place(kernel: Callable[..., Record], specs: Record) -> Callable[..., Rec
             return x
         return tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=x, dtype=spec.dtype), spec.shape)
 
-    def write_or_return(value: Tensor, handle: Tensor, spec: tf.TensorSpec | None) -> Tensor:
+    def write_or_return(value: Tensor, handle: Tensor, spec: tf.TensorSpec | None) -> Any:
         if spec is None:
             return value
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
         return None
 
     def generic_adam(record: Record, *args: Any) -> Record:
-        token = _is_compiling.set(True)
-        try:
-            results = kernel(map_record(read, record, specs), *args)
-        finally:
-            _is_compiling.reset(token)
+        results = kernel(map_record(read, record, specs), *args)
         return map_record(write_or_return, results, record, specs)
 
     return cast(Callable[..., Record], tf.function(generic_adam, jit_compile=True, autograph=False))
@@ -177,7 +178,7 @@ class BackendRuntime(Runtime):
                 "distribution strategies. Create both inside the same `strategy.scope()`."
             )
 
-    def initialize(self, variable: Variable, value: Tensor) -> None:
+    def initialize(self, variable: Variable, value: TensorLike) -> None:
         for local in _copies(variable):
             local.assign(_cast(value, variable.dtype), read_value=False)
 
@@ -201,34 +202,37 @@ class BackendRuntime(Runtime):
             return gradient
         return tf.convert_to_tensor(super().as_gradient(gradient, dtype))
 
-    def with_shape(self, gradient: Tensor | Rows, shape: Sequence[int | None]) -> Tensor | Rows:
+    def laid_out_like(self, gradient: Tensor | Rows, variable: Variable) -> Tensor | Rows:
         if isinstance(gradient, Rows):
-            return Rows(
-                self.with_shape(gradient.indices, (None,)),
-                self.with_shape(gradient.values, (None, *shape[1:])),
-            )
-        is_known = gradient.shape.is_subtype_of(tf.TensorShape(shape))
-        return gradient if is_known else tf.ensure_shape(gradient, shape)
+            values = _with_shape(gradient.values, (None, *variable.shape[1:]))
+            return Rows(_with_shape(gradient.indices, (None,)), values)
+        return _with_shape(gradient, variable.shape)
 
-    def merged(self, rows: Rows) -> Rows:
-        # Sorting keeps every shape static, as the caller's own XLA function needs.
-        # A GPU has these operations for int32 only, which is enough for 2³¹ rows.
-        unsorted = tf.cast(rows.indices, tf.int32)
-        order = tf.argsort(unsorted)
-        indices = tf.gather(unsorted, order)
-        is_first = indices != tf.concat([indices[:1] - 1, indices[:-1]], 0)
-        sorted_places = tf.cumsum(tf.cast(is_first, tf.int32)) - 1
-        places = tf.math.unsorted_segment_sum(sorted_places, order, tf.size(order))
-        # XLA compiles for each length, so there are few: 64, 128, 256 and so on.
-        lengths = tf.constant(2 ** np.arange(6, 31), tf.int32)
-        length = tf.reduce_min(tf.where(lengths >= tf.size(order), lengths, lengths[-1]))
-        return Rows(
-            tf.math.unsorted_segment_sum(tf.where(is_first, indices + 1, 0), sorted_places, length)
-            - 1,
-            tf.math.unsorted_segment_sum(rows.values, places, length),
-        )
+    def can_scatter(self, variable: Variable) -> bool:
+        # To be deterministic on a GPU, XLA may write one row after another.
+        return self.is_on_cpu(variable) or not xla.is_op_determinism_enabled()
 
-    def is_traced(self, value: Tensor) -> bool:
+    def merged(self, rows: Rows, variable: Variable) -> Rows:
+        with self._on_host_of(variable):
+            ids = sparse.distinct(rows.indices, variable.shape[0])
+        return Rows(ids.rows, tf.math.unsorted_segment_sum(rows.values, ids.places, ids.count))
+
+    def _on_host_of(self, variable: Variable) -> Context:
+        """Where ids are examined. A GPU would send the host each size and verdict on its own."""
+        return cast(Context, tf.device("" if self.is_on_cpu(variable) else "/device:CPU:0"))
+
+    def _checks(self, gradients: Sequence[Gradient], variables: Sequence[Variable]) -> list[Any]:
+        """The operations that check what is known only when the function runs."""
+        checks = []
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if isinstance(gradient, Rows):
+                with self.on_device_of(variable), self._on_host_of(variable):
+                    checks.append(sparse.check_range(gradient.indices, variable))
+            elif self.is_traced(gradient) and cast(tf.Tensor, gradient).op.type == "EnsureShape":
+                checks.append(gradient)
+        return checks
+
+    def is_traced(self, value: object) -> bool:
         return bool(tf.is_symbolic_tensor(value))
 
     def is_tracing(self, variable: Variable) -> bool:
@@ -246,9 +250,12 @@ class BackendRuntime(Runtime):
                 runtime.replica = replica
                 local = tf.nest.map_structure(runtime._local, gradients)
                 with (
+                    # `enable_check_numerics` would add operations that XLA cannot compile, and
+                    # take the rule's own infinities for faults. It still sees all gradients.
+                    xla.without_op_callbacks(),
                     runtime.on_device_of(variables[0]),
                     # Nothing may change before the gradients have passed their checks.
-                    tf.control_dependencies(list(_checks(local, variables))),
+                    tf.control_dependencies(runtime._checks(local, variables)),
                 ):
                     update(runtime, local)
 
@@ -278,37 +285,40 @@ class BackendRuntime(Runtime):
     def write(self, variable: Variable, value: Tensor) -> Any:
         return self._local(variable).assign(value, read_value=False)
 
-    def add(self, variable: Variable, value: Tensor) -> Any:
+    def add(self, variable: Variable, value: Tensor | int) -> Any:
         return self._local(variable).assign_add(value, read_value=False)
 
-    def in_turn(self, action: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
-        # Chained, they run on one thread. That takes a tenth off 500 small variables.
-        results: list[Any] = []
-        for arguments in list(zip(*columns, strict=True)):
-            with tf.control_dependencies(results[-1:]):
-                results.append(action(*arguments))
-        return results
+    def read_all(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return _in_turn(self.read, variables)
+
+    def write_all(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        _in_turn(self.write, variables, values)
+
+    def add_all(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        _in_turn(self.add, variables, values)
 
     def is_on_cpu(self, variable: Variable) -> bool:
         return bool(tf.DeviceSpec.from_string(self._local(variable).device).device_type == "CPU")
 
-    def has_xla(self, variable: Variable) -> bool:
+    def compiles_by_default(self, variable: Variable) -> bool:
         is_native = self.is_on_cpu(variable) or not _has_plugin_gpu()
         return is_native and bool(tf.test.is_built_with_xla())
 
-    def tiling(self, variable: Variable, share: float, jit: bool) -> Tiling:
-        threads = tf.config.threading.get_intra_op_parallelism_threads() or os.cpu_count() or 1
-        leaves_cores_idle = share * threads > CORES_THAT_TILES_REPLACE
-        pays = jit and self.is_on_cpu(variable) and not leaves_cores_idle
-        return tiling.in_tiles if pays else at_once
+    def tiling(self, variable: Variable, workload: Workload, jit: bool) -> Tiling:
+        if not (jit and self.is_on_cpu(variable)):
+            return at_once
+        leaves_cores_idle = workload.share * _threads() > CORES_THAT_TILES_REPLACE
+        return at_once if leaves_cores_idle and not workload.is_quantized else tilings.in_tiles
 
     def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
-        pays = jit and self.is_on_cpu(variable) and CAN_BE_ONE_KERNEL
-        return tiling.row_by_row if pays else tiling.gathered_rows
+        pays = jit and self.is_on_cpu(variable) and xla.CAN_BE_ONE_KERNEL
+        return tilings.row_by_row if pays else tilings.gathered_rows
 
-    def run(self, kernel: Callable[..., Record], record: Record, *args: Any, jit: bool) -> Record:
+    def run(
+        self, kernel: Callable[..., Record], record: Record, *args: Any, jit: bool, flat: bool
+    ) -> Record:
         if not jit:
-            return super().run(kernel, record, *args, jit=False)
+            return super().run(kernel, record, *args, jit=False, flat=flat)
         specs = map_record(
             lambda x: tf.TensorSpec(x.shape, x.dtype) if self.is_variable(x) else None, record
         )
@@ -316,13 +326,30 @@ class BackendRuntime(Runtime):
         return _in_place(kernel, specs)(handles, *args)
 
     def when(
-        self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]
+        self,
+        condition: Tensor,
+        action: Callable[[], None],
+        variables: Sequence[Variable],
+        is_nested: bool,
     ) -> None:
-        tf.cond(condition, action, lambda: None)
+        if not xla.is_tracing_for_xla():
+            tf.cond(condition, action, lambda: None)
+            return
 
-    def checked(self, value: Tensor, condition: Tensor, message: str) -> Tensor:
+        def turn(_: Tensor) -> list[Tensor]:
+            action()
+            return [tf.constant(False)]
+
+        # A loop of one turn or none. XLA's conditional would copy the state when it does nothing.
+        tf.while_loop(tf.identity, turn, [condition])
+
+    def require(self, condition: Tensor, message: str, value: Tensor) -> Tensor | None:
+        if tf.executing_eagerly():
+            tf.Assert(condition, [message, value])
+            return None
+        # XLA drops assertions, so the caller needs its mask all the same.
         with tf.control_dependencies([tf.Assert(condition, [message, value])]):
-            return tf.identity(value)
+            return tf.identity(condition)
 
     def _local(self, value: Any) -> Any:
         copies = _copies(value)

@@ -1,4 +1,4 @@
-"""Ways over a variable on TensorFlow, other than all at once.
+"""TensorFlow's tilings: the ways to take a kernel over a variable, other than all at once.
 
 On a CPU, XLA gives each output a loop of its own, so m, v and x would take three passes over
 memory. In a loop over small tiles, those passes stay in the cache.
@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._backend.runtime import Elementwise, Operands, Record, map_record
-from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL, as_one_kernel
-from tf_generic_adam._types import Tensor
+from tf_generic_adam._backend.tiling import Elementwise, Operands, Record, entries_of, map_record
+from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL, as_one_kernel, dynamic_slice
+from tf_generic_adam._types import Tensor, present
 
 # Unless the loop is one kernel, each of its turns has a price.
 TILE_VALUES = 256 if CAN_BE_ONE_KERNEL else 8192
@@ -22,8 +22,8 @@ VECTOR_VALUES = 16
 
 
 def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
-    """Needs XLA."""
-    whole = next(x for x in arrays if x is not None).shape
+    """Applies `function` to a few hundred values at a time, on one core. It needs XLA."""
+    whole = entries_of(arrays)[0].shape
     # A mask is for whole rows.
     shape = [-1] if operands.mask is None else [-1, *whole[1:]]
     arrays = map_record(lambda x: tf.reshape(x, shape), arrays)
@@ -46,20 +46,20 @@ def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) 
 
 
 def row_by_row(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
-    """Needs XLA, and is quick only as one kernel."""
+    """Applies `function` to each of `operands.rows` in turn. It is quick only as one kernel."""
 
     def row(turn: Tensor) -> tuple[Tensor, Operands]:
         own = map_record(lambda x: _cut(x, turn, 1), operands)
-        rows: Tensor = own.rows
-        return tf.maximum(rows[0], 0), own
+        return tf.maximum(present(own.rows)[0], 0), own
 
-    rows: Tensor = operands.rows
-    return _loop(function, arrays, row, tf.reduce_sum(tf.cast(rows >= 0, tf.int32)), 1)
+    count = tf.reduce_sum(tf.cast(present(operands.rows) >= 0, tf.int32))
+    return _loop(function, arrays, row, count, 1)
 
 
 def gathered_rows(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
+    """Gathers `operands.rows`, applies `function` to them, and scatters them back."""
     # The first row stands in for the padding: writing one result twice does no harm.
-    indices: Tensor = operands.rows
+    indices = present(operands.rows)
     places = tf.where(indices >= 0, tf.range(tf.size(indices)), 0)
     rows = tf.maximum(tf.gather(indices, places), 0)
     own = Operands(tf.gather(operands.gradient, places), indices[0] >= 0, rows)
@@ -79,7 +79,7 @@ def _loop(
     function: Elementwise[Record],
     arrays: Record,
     tile: Callable[[Tensor], tuple[Tensor, Operands]],
-    tiles: Tensor,
+    tiles: Tensor | int,
     height: int,
 ) -> Record:
     """Applies `function` to `height` rows at a time. `tile(i)` says where, and with what."""
@@ -97,22 +97,22 @@ def _loop(
         start, operands = tile(i)
         writers = map_record(lambda x: _Writer(x, start), whole)
         new = function(_tile_of(whole, start, height), operands._replace(write=writers))
-        values = [writer.array for writer in _present(writers)]
-        return i + 1, values, start, _present(map_record(lambda _, x: x, late, new))
+        values = [writer.array for writer in entries_of(writers)]
+        return i + 1, values, start, entries_of(map_record(lambda _, x: x, late, new))
 
     def loop(values: list[Tensor]) -> list[Tensor]:
         unchanged = map_record(lambda _, x: _cut(x, 0, height), late, _refilled(arrays, values))
-        first = (0, values, 0, _present(unchanged))
+        first = (0, values, 0, entries_of(unchanged))
         _, values, start, pending = tf.while_loop(lambda i, *_: i < tiles, turn, first)
-        return _present(pasted(_refilled(arrays, values), start, pending))
+        return entries_of(pasted(_refilled(arrays, values), start, pending))
 
-    return _refilled(arrays, as_one_kernel(loop, _present(arrays)))
+    return _refilled(arrays, as_one_kernel(loop, entries_of(arrays)))
 
 
 class _Writer:
     """Stores a tile, and reads it back. XLA then computes it straight into the array."""
 
-    def __init__(self, array: Tensor, start: Tensor) -> None:
+    def __init__(self, array: Tensor, start: Tensor | int) -> None:
         self.array, self._start = array, start
 
     def __call__(self, tile: Tensor) -> Tensor:
@@ -121,33 +121,31 @@ class _Writer:
 
 
 def _left_to_write(function: Elementwise[Record], tile: Record, operands: Operands) -> Record:
-    """Has an entry for each array that `function` changes but does not write. Nothing runs."""
+    """Has an entry for each array that `function` changes without its writer. Nothing runs."""
     writers = map_record(lambda x: _Writer(x, 0), tile)
     new = function(tile, operands._replace(write=writers))
     return map_record(lambda x, old, w: x if w.array is old else None, new, tile, writers)
 
 
-def _tile_of(arrays: Record, start: Tensor, height: int) -> Record:
+def _tile_of(arrays: Record, start: Tensor | int, height: int) -> Record:
     return map_record(lambda x: _cut(x, start, height), arrays)
 
 
 def _refilled(record: Record, values: list[Tensor]) -> Record:
-    """The inverse of `_present`."""
+    """The inverse of `entries_of`."""
     remaining = iter(values)
     return map_record(lambda _: next(remaining), record)
 
 
-def _present(record: Record) -> list[Tensor]:
-    return [x for x in record if x is not None]
-
-
-def _corner(x: Tensor, start: Tensor) -> Tensor:
+def _corner(x: Tensor, start: Tensor | int) -> Tensor:
     return tf.stack([start] + [0] * (x.shape.rank - 1))
 
 
-def _cut(x: Tensor, start: Tensor, height: int) -> Tensor:
-    return tf.slice(x, _corner(x, start), [height, *x.shape[1:]])
+def _cut(x: Tensor, start: Tensor | int, height: int) -> Tensor:
+    # With `tf.slice`, TensorFlow would compile anew for each value of the ids behind `start`.
+    shape = [height, *x.shape[1:]]
+    return tf.ensure_shape(dynamic_slice(x, _corner(x, start), shape), shape)
 
 
-def _paste(x: Tensor, start: Tensor, tile: Tensor) -> Tensor:
+def _paste(x: Tensor, start: Tensor | int, tile: Tensor) -> Tensor:
     return tf.ensure_shape(keras.ops.slice_update(x, _corner(x, start), tile), x.shape)

@@ -54,7 +54,7 @@ def calling_loss_scaler(optimizer: keras.Optimizer) -> keras.optimizers.LossScal
     Keras gives the inner optimizer no reference to its wrapper, so this looks up the call stack.
     """
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name.endswith(("_stateful_handle_finite_grads", "_load_state")):
+        if frame.f_code.co_name.endswith(("_handle_finite_grads", "_load_state")):
             caller = frame.f_locals.get("self", frame.f_locals.get("saveable"))
             is_scaler = isinstance(caller, keras.optimizers.LossScaleOptimizer)
             if is_scaler and caller.inner_optimizer is optimizer:

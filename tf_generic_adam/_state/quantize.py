@@ -26,13 +26,18 @@ class Dither(NamedTuple):
     velocity_root: Tensor
 
 
-def dither(position: Tensor, step: Tensor) -> Dither:
-    """Uniform, so that rounding has no bias, and the same on every replica and in every run.
+# How far a value's counter moves in an update. It turns m's dither by √2 − 1 of its range.
+COUNTS_PER_UPDATE = 0x19214777
 
-    For m it turns by an irrational angle in each step, so that successive errors cancel. That
+
+def dither(counter: Tensor) -> Dither:
+    """The random bits for rounding, from a counter that differs for each value and update.
+
+    They are uniform, so that rounding has no bias, and the same on every replica and in every run.
+    For m they turn by an irrational angle in each step, so that successive errors cancel. That
     would bias √v, which stays on one code for many steps, so there the bits are mixed.
     """
-    turning = position * 0x2545F491 + step * 0x6A09E667
+    turning = counter * 0x2545F491
     mixed = (turning ^ _leading(turning, 16)) * 0x7FEB352D
     return Dither(turning, (mixed ^ _leading(mixed, 17)) * 0x046CA68B)
 

@@ -1,7 +1,5 @@
 """The optimizer's variables."""
 
-import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -91,6 +89,7 @@ class SlotVariables:
         # Packs hide the shapes and the number of the trained variables from whoever loads
         # `variables` by position. These show both, to `set_weights` and to Keras' wrappers.
         names = [f"shape_code_{i}" for i in range(_count_of_shape_codes(layout))]
+        names[:1] = ["velocity_marker"] if names else []
         self.shape_codes = [new_variable(name, (), "float32") for name in names]
         self.write_shape_codes()
         # Σ log β and Σ log θ, over the updates in which each variable had a gradient.
@@ -98,7 +97,8 @@ class SlotVariables:
         self.window = self.has_gradient = None
         if layout.storage.gradient_accumulation_steps:
             # On TensorFlow "int" is int64. An int32 variable could not live on a GPU.
-            self.window = add_named(WINDOW, (), "int")
+            with runtime.placed_for_branching():
+                self.window = add_named(WINDOW, (), "int")
             self.has_gradient = add_named(HAS_GRADIENT, (len(weights),), "bool")
         for key, entry in layout.entries.items():
             if key in inherited:
@@ -115,14 +115,13 @@ class SlotVariables:
     def averages(self) -> list[Variable | None]:
         return [self._variables_of(i).average for i in range(len(self.weights))]
 
-    @functools.cached_property
-    def smallest_velocity(self) -> Variable | None:
-        """The variable that holds √v for the smallest block."""
-        held: list[Variable] = [
-            x for s in self.slots.values() for x in (s.velocity_root, s.momentum_and_velocity)
-        ]
-        sized = [(math.prod(x.shape), x) for x in held if x is not None and math.prod(x.shape)]
-        return min(sized, key=lambda pair: pair[0])[1] if sized else None
+    @property
+    def velocity_marker(self) -> Variable:
+        """A scalar that is 0 only if a user has emptied the moments since the last update.
+
+        It is the first shape code. Code that finds v by its name, to zero it, finds this too.
+        """
+        return self.shape_codes[0]
 
     def read(self, key: str) -> np.ndarray | None:
         return to_array(self.by_key[key]) if key in self.by_key else None

@@ -15,7 +15,11 @@ WORD_DTYPES = {"bfloat16": "float32", "int8": "float16"}
 
 
 class Slots(NamedTuple, Generic[T]):
-    """Arrays of one shape, or something about each. What the options do not need is None."""
+    """A record with an entry for each array that belongs to a trained variable.
+
+    The entries are the arrays themselves, their variables or their dtypes. A slot that the
+    options do not need is None.
+    """
 
     weights: T | None = None
     # m
@@ -38,15 +42,10 @@ class Slots(NamedTuple, Generic[T]):
     def items(self) -> list[tuple[str, T]]:
         return [(name, x) for name, x in zip(self._fields, self, strict=True) if x is not None]
 
-    def for_step(self) -> "Slots[T]":
-        return Slots(
-            weights=self.weights,
-            master_weights=self.master_weights,
-            momentum=self.momentum,
-            velocity_root=self.velocity_root,
-            momentum_and_velocity=self.momentum_and_velocity,
-            max_velocity_root=self.max_velocity_root,
-        )
+    def for_step(self, ends_window: bool = False) -> "Slots[T]":
+        """What the rule reads and writes."""
+        own = self._replace(average=None, master_average=None)
+        return own if ends_window else own._replace(gradient_sum=None, touched=None)
 
     def for_average(self) -> "Slots[T]":
         return Slots(

@@ -1,1 +1,1 @@
-"""One update: `order` has its steps, and `rule` its equations."""
+"""One update: `update` has its steps in order, and `rule` its equations."""

@@ -89,7 +89,7 @@ def _convert(original: Any, variable: Variable, runtime: Runtime) -> Gradient:
             f"The gradient for '{path_of(variable)}' has the dtype {dtype_of(values)}. "
             f"Cast it to one of {WEIGHT_DTYPES}."
         )
-    return runtime.with_shape(gradient, expected)
+    return runtime.laid_out_like(gradient, variable)
 
 
 def _has_unknown_rank(shape: Any) -> bool:

@@ -1,20 +1,20 @@
 """Runs a kernel on one block: a variable with its own slots, or a pack of small ones."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tf_generic_adam._backend import xp
-from tf_generic_adam._backend.runtime import Operands, Runtime, Tiling, at_once, map_record
+from tf_generic_adam._backend.runtime import Runtime
+from tf_generic_adam._backend.tiling import Operands, Tiling, Workload, at_once, map_record
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._state.layout import SMALL, Block
 from tf_generic_adam._state.slot_variables import Held, SlotVariables
 from tf_generic_adam._state.slots import Slots
-from tf_generic_adam._types import Gradient, Rows, Shape, Tensor
-from tf_generic_adam._update import kernels
+from tf_generic_adam._types import Gradient, Rows, Shape, Tensor, Variable
+from tf_generic_adam._update import kernels, packing
 from tf_generic_adam._update.kernels import Kernel, KernelArgs
 from tf_generic_adam._variables import dtype_of
 
@@ -23,76 +23,88 @@ USUAL_ROWS = 1024
 
 
 class KernelRunner(NamedTuple):
-    """One copy of the state, as kernels see it."""
+    """Brings gradients into the form of blocks, and runs kernels on one copy of the slots."""
 
-    state: SlotVariables
+    slot_variables: SlotVariables
     settings: Settings
     runtime: Runtime
+
+    def first_weight(self, block: Block) -> Variable:
+        """The variable whose device the block lives on."""
+        return self.slot_variables.weights[block.members[0]]
 
     def is_compiled(self, block: Block) -> bool:
         if self.settings.jit_compile != "auto":
             return bool(self.settings.jit_compile)
-        return self.runtime.has_xla(self.state.weights[block.members[0]])
+        return self.runtime.compiles_by_default(self.first_weight(block))
 
     def operands(self, block: Block, gradients: Sequence[Gradient]) -> Operands | None:
         """The block's part of the gradients of all variables: dense, or as merged rows."""
-        own = [gradients[i] for i in block.members]
+        own, weight = [gradients[i] for i in block.members], self.first_weight(block)
         if all(gradient is None for gradient in own):
             return None
-        dtype, lazy = block.first.working_dtype, self.settings.lazy
-        with self.runtime.on_device_of(self.state.weights[block.members[0]]):
+        if not (block.is_pack or isinstance(own[0], Rows)):
+            return Operands(own[0])
+        dtype = block.first.working_dtype
+        with self.runtime.on_device_of(weight):
             if isinstance(own[0], Rows) and self._goes_by_rows(block, own[0]):
-                rows = self.runtime.merged(Rows(own[0].indices, xp.cast(own[0].values, dtype)))
+                rows = own[0]._replace(values=xp.cast(own[0].values, dtype))
+                rows = self.runtime.merged(rows, weight)
                 return Operands(rows.values, rows=rows.indices)
-            if not (block.is_pack or isinstance(own[0], Rows)):
-                return Operands(own[0])
             pairs = list(zip(own, block.shapes, strict=True))
-            gradient = _join(block, [_dense(g, shape, dtype) for g, shape in pairs])
-            if not (lazy and any(isinstance(g, Rows) for g in own)):
+            gradient = self._joined(block, [_dense(g, shape, dtype) for g, shape in pairs])
+            if not (self.settings.lazy and any(isinstance(g, Rows) for g in own)):
                 return Operands(gradient)
-            masks = [_touched(g.indices, s) if isinstance(g, Rows) else True for g, s in pairs]
-            if block.is_pack:
-                masks = [
-                    _filled(s, True) & mask for s, mask in zip(block.shapes, masks, strict=True)
-                ]
-            return Operands(gradient, _join(block, masks))
+            masks = [_touched(g.indices, s) if isinstance(g, Rows) else None for g, s in pairs]
+            if not block.is_pack:
+                return Operands(gradient, masks[0])
+            return Operands(gradient, packing.join(block, [*map(_spread, masks, block.shapes)]))
 
     def other_rows(self, block: Block, rows: Tensor) -> Operands:
         """The zero gradient of all rows but `rows`."""
-        with self.runtime.on_device_of(self.state.weights[block.members[0]]):
+        with self.runtime.on_device_of(self.first_weight(block)):
             return Operands(xp.cast(0, block.first.working_dtype), ~_touched(rows, block.shape))
 
     def run(
-        self,
-        kernel: Kernel,
-        block: Block,
-        slots: Slots[Held],
-        operands: Operands,
-        numbers: KernelArgs,
+        self, kernel: Kernel, block: Block, slots: Slots[Held], operands: Operands, args: KernelArgs
     ) -> None:
         """Writes the kernel's results to `slots`."""
-        runtime, jit = self.runtime, self.is_compiled(block)
-        with runtime.on_device_of(self.state.weights[block.members[0]]):
-            owner = xp.cast(block.owner, "int32")
-            if not block.is_pack:
-                walk = self._tiling(kernel, block, operands, jit)
-                runtime.run(_on_block(kernel, walk), slots, operands, numbers, owner, jit=jit)
+        with self.runtime.on_device_of(self.first_weight(block)):
+            if block.is_pack:
+                self._run_on_pack(kernel, block, slots, operands, args)
                 return
-            # Inside XLA, each value would look its row's numbers up again.
-            numbers = _map_numbers(lambda x: _own(x, owner), numbers)
-            only_adds = kernel is kernels.step and _can_step_without_weights(block, slots, numbers)
-            joined = map_record(
-                lambda x: _join(block, runtime.in_turn(runtime.read, x)) if type(x) is list else x,
-                slots._replace(weights=None) if only_adds else slots,
-            )
-            results = runtime.run(
-                _on_block(kernel, at_once), joined, operands, numbers, None, jit=jit
-            )
-            write = runtime.add if only_adds else runtime.write
-            map_record(lambda x, own: runtime.in_turn(write, own, _split(block, x)), results, slots)
+            jit, owner = self.is_compiled(block), xp.cast(block.owner, xp.index_dtype)
+            function = _on_block(kernel, self._tiling(kernel, block, operands, jit))
+            flat = operands.rows is None and operands.mask is None
+            self.runtime.run(function, slots, operands, args, owner, jit=jit, flat=flat)
+
+    def _run_on_pack(
+        self, kernel: Kernel, pack: Block, slots: Slots[Held], operands: Operands, args: KernelArgs
+    ) -> None:
+        """A pack's moments are one variable each. Its weights and averages must be joined."""
+        runtime, on_cpu = self.runtime, self.runtime.is_on_cpu(self.first_weight(pack))
+        # Inside the kernel, each value would look its row's numbers up again.
+        args = args.map(lambda x: packing.to_rows(x, pack.owner, on_cpu) if len(x.shape) else x)
+        only_adds = kernel is kernels.step and _can_step_without_weights(pack, slots, args)
+        joined: Slots[Any] = map_record(
+            lambda x: self._joined(pack, runtime.read_all(x)) if isinstance(x, list) else x,
+            slots._replace(weights=None) if only_adds else slots,
+        )
+        function, jit = _on_block(kernel, at_once), self.is_compiled(pack)
+        results = runtime.run(function, joined, operands, args, None, jit=jit, flat=False)
+        write = runtime.add_all if only_adds else runtime.write_all
+        map_record(lambda x, own: write(own, list(packing.split(pack, x))), results, slots)
+
+    def _joined(self, block: Block, tensors: Sequence[Tensor]) -> Tensor:
+        if not block.is_pack:
+            return tensors[0]
+        return packing.join(block, [*map(self.runtime.unsharded, tensors)])
 
     def _goes_by_rows(self, block: Block, rows: Rows) -> bool:
+        """Whether a sparse gradient is better kept as rows than made dense."""
         if block.is_pack or block.first.is_overwritten or not block.sizes[0]:
+            return False
+        if not self.runtime.can_scatter(self.first_weight(block)):
             return False
         count = rows.indices.shape[0]
         if self.settings.lazy:
@@ -102,73 +114,42 @@ class KernelRunner(NamedTuple):
         return bool((USUAL_ROWS if count is None else count) * 16 < block.shape[0])
 
     def _tiling(self, kernel: Kernel, block: Block, operands: Operands, jit: bool) -> Tiling:
-        weight = self.state.weights[block.members[0]]
+        weight = self.first_weight(block)
         if operands.rows is not None:
             return self.runtime.row_tiling(weight, jit)
-        # The other kernels have one loop anyway.
+        # The other kernels have one result, and so one loop anyway.
         if kernel is not kernels.step or block.sizes[0] < SMALL:
             return at_once
-        # Narrow moments go by tiles however large they are, so that no float32 copy arises.
-        is_narrow = self.state.slots[block].momentum_and_velocity is not None
-        share = 0.0 if is_narrow else block.sizes[0] / self.state.layout.values
-        return self.runtime.tiling(weight, share, jit)
+        share = block.sizes[0] / self.slot_variables.layout.values
+        is_quantized = self.slot_variables.slots[block].momentum_and_velocity is not None
+        return self.runtime.tiling(weight, Workload(share, is_quantized), jit)
 
 
 @functools.cache
-def _on_block(kernel: Kernel, walk: Tiling) -> Callable[..., Slots[Tensor]]:
-    """The function to compile. All blocks of one shape share it, since `owner` is a tensor."""
+def _on_block(kernel: Kernel, tiling: Tiling) -> Callable[..., Slots[Any]]:
+    """The function to compile. Blocks can share it, since `owner`, their position, is a tensor."""
 
     def on_block(
-        slots: Slots[Tensor], operands: Operands, numbers: KernelArgs, owner: Tensor | None
+        slots: Slots[Tensor], operands: Operands, args: KernelArgs, owner: Tensor | None
     ) -> Slots[Tensor]:
         dtype = kernels.arithmetic_dtype(slots)
-        own = _map_numbers(lambda x: x if owner is None else _own(x, owner), numbers)
-        own = _map_numbers(lambda x: xp.cast(x, dtype) if "float" in dtype_of(x) else x, own)
-        results: Slots[Tensor] = walk(lambda part, with_: kernel(part, with_, own), slots, operands)
-        return results
+
+        def own(number: Tensor) -> Tensor:
+            if owner is not None and len(number.shape):
+                number = xp.take(number, owner)
+            return xp.cast(number, dtype) if "float" in dtype_of(number) else number
+
+        own_args = args.map(own)
+        return tiling(lambda tile, with_tile: kernel(tile, with_tile, own_args), slots, operands)
 
     return on_block
 
 
-def _map_numbers(function: Callable[[Tensor], Tensor], numbers: KernelArgs) -> KernelArgs:
-    mapped = map_record(function, numbers._replace(coefficients=None))
-    return mapped._replace(
-        coefficients=numbers.coefficients and map_record(function, numbers.coefficients)
-    )
-
-
-def _own(number: Tensor, owner: Tensor) -> Tensor:
-    return xp.take(number, owner) if len(number.shape) else number
-
-
-def _can_step_without_weights(block: Block, slots: Slots[Held], numbers: KernelArgs) -> bool:
-    """If so, a pack's weights need not be joined."""
-    has_decay = numbers.coefficients is not None and numbers.coefficients.decay is not None
-    return not has_decay and block.first.dtype == kernels.arithmetic_dtype(
-        slots._replace(weights=None)
-    )
-
-
-def _join(block: Block, tensors: Sequence[Tensor]) -> Tensor:
-    if not block.is_pack:
-        return tensors[0]
-    dtype = dtype_of(tensors[0])
-    zeros = {count: xp.cast(np.zeros(count), dtype) for count in set(block.paddings) - {0}}
-    parts = []
-    for tensor, padding in zip(tensors, block.paddings, strict=True):
-        parts.append(tensor if len(tensor.shape) == 1 else xp.reshape(tensor, [-1]))
-        if padding:
-            parts.append(zeros[padding])
-    return xp.reshape(xp.concat(parts), block.shape)
-
-
-def _split(block: Block, pack: Tensor) -> Iterator[Tensor]:
-    lengths = [n for pair in zip(block.sizes, block.paddings, strict=True) for n in pair if n]
-    parts = iter(xp.split(xp.reshape(pack, [-1]), lengths))
-    for shape, padding in zip(block.shapes, block.paddings, strict=True):
-        yield next(parts) if len(shape) == 1 else xp.reshape(next(parts), shape)
-        if padding:
-            next(parts)
+def _can_step_without_weights(pack: Block, slots: Slots[Held], args: KernelArgs) -> bool:
+    """Whether the step is a plain addition to the weights, which then need not be joined."""
+    has_decay = args.coefficients is not None and args.coefficients.decay is not None
+    moments: Slots[Any] = slots._replace(weights=None)
+    return not has_decay and pack.first.dtype == kernels.arithmetic_dtype(moments)
 
 
 def _dense(gradient: Gradient, shape: Shape, dtype: str) -> Tensor:
@@ -181,9 +162,11 @@ def _dense(gradient: Gradient, shape: Shape, dtype: str) -> Tensor:
 
 def _touched(rows: Tensor, shape: Shape) -> Tensor:
     """A column that marks `rows`."""
-    counts = xp.segment_sum(xp.cast(xp.ones_like(rows), "float32"), rows, shape[0])
+    counts = xp.segment_sum(xp.ones_like(xp.cast(rows, "float32")), rows, shape[0])
     return xp.reshape(counts > 0, shape[:1] + (1,) * (len(shape) - 1))
 
 
-def _filled(shape: Shape, value: bool) -> Tensor:
-    return xp.reshape(xp.cast(np.full(math.prod(shape), value), "bool"), shape)
+def _spread(column: Tensor | None, shape: Shape) -> Tensor:
+    """A mask of rows as a mask of values. None stands for all rows."""
+    everywhere = xp.cast(np.ones(shape, bool), "bool")
+    return everywhere if column is None else everywhere & column

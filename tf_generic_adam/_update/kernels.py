@@ -1,27 +1,27 @@
-"""What XLA compiles: functions of one block's slots, value by value.
+"""The kernels: the functions of one block's slots, value by value, that get compiled.
 
 Each returns the slots that it changes. The block's dtypes and masks are dealt with here, so that
 the rule sees plain numbers.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
-import numpy as np
 
 from tf_generic_adam._backend import xp
-from tf_generic_adam._backend.runtime import Operands, map_record
+from tf_generic_adam._backend.tiling import Operands, Writer, entries_of, map_record
 from tf_generic_adam._state import quantize
 from tf_generic_adam._state.slots import Slots
-from tf_generic_adam._types import Tensor
+from tf_generic_adam._types import Tensor, present
 from tf_generic_adam._update import rule
 from tf_generic_adam._variables import dtype_of, largest, working_dtype
 
 
 class KernelArgs(NamedTuple):
-    """What a kernel needs beside the slots. Each is a scalar, or has an entry for each variable."""
+    """The numbers that a kernel needs. Each is a scalar, or has an entry for each variable."""
 
     coefficients: rule.Coefficients | None = None
     # Which variables may change, if not all.
@@ -31,111 +31,144 @@ class KernelArgs(NamedTuple):
     clipvalue: Tensor | None = None
     # √v_0 in a variable's first update, and 0 in later ones.
     least_root: Tensor | None = None
-    # The number of the update, on which narrow moments' rounding depends.
+    # The number of the update, on which random rounding depends.
     step: Tensor | None = None
     one_minus_ema_momentum: Tensor | None = None
+    # At the end of an accumulation window: which variables have a sum to be emptied.
+    has_sum: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "KernelArgs":
+        def one(x: Any) -> Any:
+            return map_record(function, x) if isinstance(x, rule.Coefficients) else function(x)
+
+        return map_record(one, self)
 
 
 Kernel: TypeAlias = Callable[[Slots[Tensor], Operands, KernelArgs], Slots[Tensor]]
 
 
-def step(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
+def _may_end_window(kernel: Kernel) -> Kernel:
+    """Given an accumulated sum, the kernel takes its gradient from there, and empties it."""
+
+    @functools.wraps(kernel)
+    def extended(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
+        if slots.gradient_sum is None:
+            return kernel(slots, operands, args)
+        masks = entries_of((operands.mask, slots.touched))
+        mask = functools.reduce(lambda a, b: a & b, masks) if masks else None
+        new = kernel(slots, operands._replace(gradient=slots.gradient_sum, mask=mask), args)
+        # Through a mask, XLA clears the old buffer where it would allocate a new one.
+        window, everywhere = slots.for_window(), args._replace(active=args.has_sum)
+        empty = _masked(map_record(xp.zeros_like, window), window, operands, everywhere)
+        return new._replace(gradient_sum=empty.gradient_sum, touched=empty.touched)
+
+    return extended
+
+
+@_may_end_window
+def step(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
     """Moves the moments and the weights. Given no weights, it returns their change instead."""
-    assert numbers.coefficients is not None
-    dtype = dtype_of(numbers.coefficients.epsilon)
-    gradient = _scaled_gradient(operands, numbers, dtype)
-    if numbers.clipvalue is not None:
-        gradient = xp.clip(gradient, -numbers.clipvalue, numbers.clipvalue)
-    word = slots.momentum_and_velocity
-    momentum, root = (
-        (slots.momentum, slots.velocity_root) if word is None else quantize.decode(word)
-    )
-    moments = rule.Moments(momentum, root, slots.max_velocity_root)
-    moments = map_record(lambda x: xp.cast(x, dtype), moments)
-    if numbers.least_root is not None:
-        moments = moments._replace(velocity_root=xp.maximum(moments[1], numbers.least_root))
+    dtype = arithmetic_dtype(slots)
+    gradient = _scaled_gradient(operands, args, dtype)
+    if args.clipvalue is not None:
+        gradient = xp.clip(gradient, -args.clipvalue, args.clipvalue)
     weights = None if slots.weights is None else _read(slots.weights, slots.master_weights, dtype)
-    write = operands.write or Slots()
+    tiling: Slots[Writer] = Slots(*operands.write or ())
 
-    def keeper(before: Tensor, store: Callable[[Tensor], Tensor] | None) -> Callable[..., Tensor]:
+    def writer(before: Tensor | None, store: Writer | None) -> Writer:
         # What would be rounded is stored last, since the rule goes on with all its digits.
-        if store is None or dtype_of(before) != dtype:
+        if store is None or before is None or dtype_of(before) != dtype:
             return lambda value: value
-        return lambda value: store(_where_allowed(value, before, operands, numbers))
+        return lambda value: store(_where_allowed(value, before, operands, args))
 
-    keep = rule.SlotWriters(
-        keeper(slots.momentum, write.momentum),
-        keeper(slots.velocity_root, write.velocity_root),
-        keeper(slots.max_velocity_root, write.max_velocity_root),
+    writers = rule.SlotWriters(
+        writer(slots.momentum, tiling.momentum),
+        writer(slots.velocity_root, tiling.velocity_root),
+        writer(slots.max_velocity_root, tiling.max_velocity_root),
     )
-    change, moments = rule.adam(weights, moments, gradient, numbers.coefficients, keep)
-
-    new: Slots[Tensor] = Slots(max_velocity_root=moments.max_velocity_root)
-    if word is None:
-        new = new._replace(momentum=moments.momentum, velocity_root=moments.velocity_root)
-    else:
-        dither = quantize.dither(_positions(word, operands), xp.cast(numbers.step, "int32"))
-        word = quantize.encode(moments.momentum, moments.velocity_root, dtype_of(word), dither)
-        new = new._replace(momentum_and_velocity=word)
+    old = _moments_in(slots, args, dtype)
+    change, moments = rule.adam(weights, old, gradient, present(args.coefficients), writers)
+    new = _slots_for(moments, slots, operands, args)
     if weights is None:
         unchanged = slots._replace(weights=xp.zeros_like(change))
-        return _masked(new._replace(weights=change), unchanged, operands, numbers)
-    moved = keeper(slots.weights, write.weights)(weights + change)
-    return _masked(_with_weights(new, moved, slots), slots, operands, numbers)
+        return _masked(new._replace(weights=change), unchanged, operands, args)
+    moved = writer(slots.weights, tiling.weights)(weights + change)
+    return _masked(_with_weights(new, moved, slots), slots, operands, args)
 
 
-def average(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
+def average(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
     """Moves the moving average of the weights."""
-    dtype = dtype_of(numbers.one_minus_ema_momentum)
-    old = _read(slots.average, slots.master_average, dtype)
-    weights = _read(slots.weights, slots.master_weights, dtype)
-    value = rule.moving_average(old, weights, numbers.one_minus_ema_momentum)
+    dtype = arithmetic_dtype(slots)
+    old = _read(present(slots.average), slots.master_average, dtype)
+    weights = _read(present(slots.weights), slots.master_weights, dtype)
+    value = rule.moving_average(old, weights, present(args.one_minus_ema_momentum))
     new = Slots(average=value, master_average=None if slots.master_average is None else value)
-    return _masked(new, slots, operands, numbers)
+    return _masked(new, slots, operands, args)
 
 
-def adopt_average(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
-    value = _read(slots.average, slots.master_average, arithmetic_dtype(slots))
-    return _masked(_with_weights(Slots(), value, slots), slots, operands, numbers)
+def adopt_average(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
+    """Sets the weights to their moving average."""
+    value = _read(present(slots.average), slots.master_average, arithmetic_dtype(slots))
+    return _masked(_with_weights(Slots(), value, slots), slots, operands, args)
 
 
-def accumulate(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
-    total = slots.gradient_sum + _scaled_gradient(operands, numbers, arithmetic_dtype(slots))
+def accumulate(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
+    """Adds the gradient to the window's sum."""
+    gradient = _scaled_gradient(operands, args, arithmetic_dtype(slots))
     touched = None if slots.touched is None else xp.ones_like(slots.touched)
-    return _masked(Slots(gradient_sum=total, touched=touched), slots, operands, numbers)
+    new = Slots(gradient_sum=present(slots.gradient_sum) + gradient, touched=touched)
+    return _masked(new, slots, operands, args)
 
 
-def clear(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
-    # Through the mask, XLA clears the old buffer where it would allocate a new one.
-    return _masked(map_record(xp.zeros_like, slots), slots, operands, numbers)
-
-
-def overwrite(slots: Slots[Tensor], operands: Operands, numbers: KernelArgs) -> Slots[Tensor]:
+@_may_end_window
+def overwrite(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
     """`step` for a variable that is overwritten with its gradient."""
-    return _masked(Slots(weights=operands.gradient), slots, operands, numbers)
+    return _masked(Slots(weights=operands.gradient), slots, operands, args)
 
 
-def accumulate_maximum(
-    slots: Slots[Tensor], operands: Operands, numbers: KernelArgs
-) -> Slots[Tensor]:
+def accumulate_maximum(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
     """`accumulate` for a variable that is overwritten with its gradient."""
-    gradient = xp.cast(operands.gradient, arithmetic_dtype(slots))
-    return _masked(
-        Slots(gradient_sum=xp.maximum(slots.gradient_sum, gradient)), slots, operands, numbers
-    )
+    gradient = xp.cast(present(operands.gradient), arithmetic_dtype(slots))
+    new = Slots(gradient_sum=xp.maximum(present(slots.gradient_sum), gradient))
+    return _masked(new, slots, operands, args)
 
 
 def arithmetic_dtype(slots: Slots[Tensor]) -> str:
-    return working_dtype(*(x for _, x in slots.items()))
+    """The dtype in which a kernel computes with these slots."""
+    return working_dtype(*entries_of(slots))
 
 
-def _scaled_gradient(operands: Operands, numbers: KernelArgs, dtype: str) -> Tensor:
-    gradient = xp.cast(operands.gradient, dtype)
-    return gradient if numbers.gradient_scale is None else gradient * numbers.gradient_scale
+def _moments_in(slots: Slots[Tensor], args: KernelArgs, dtype: str) -> rule.Moments:
+    if slots.momentum_and_velocity is None:
+        momentum, root = present(slots.momentum), present(slots.velocity_root)
+    else:
+        momentum, root = quantize.decode(slots.momentum_and_velocity)
+    moments = rule.Moments(momentum, root, slots.max_velocity_root)
+    moments = map_record(lambda x: xp.cast(x, dtype), moments)
+    if args.least_root is None:
+        return moments
+    return moments._replace(velocity_root=xp.maximum(moments.velocity_root, args.least_root))
+
+
+def _slots_for(
+    moments: rule.Moments, old: Slots[Tensor], operands: Operands, args: KernelArgs
+) -> Slots[Tensor]:
+    """The inverse of `_moments_in`."""
+    new = Slots(max_velocity_root=moments.max_velocity_root)
+    if (word := old.momentum_and_velocity) is None:
+        return new._replace(momentum=moments.momentum, velocity_root=moments.velocity_root)
+    dither = quantize.dither(_counters(word, operands, args))
+    word = quantize.encode(moments.momentum, moments.velocity_root, dtype_of(word), dither)
+    return new._replace(momentum_and_velocity=word)
+
+
+def _scaled_gradient(operands: Operands, args: KernelArgs, dtype: str) -> Tensor:
+    gradient = xp.cast(present(operands.gradient), dtype)
+    return gradient if args.gradient_scale is None else gradient * args.gradient_scale
 
 
 def _masked(
-    new: Slots[Tensor], old: Slots[Tensor], operands: Operands, numbers: KernelArgs
+    new: Slots[Tensor], old: Slots[Tensor], operands: Operands, args: KernelArgs
 ) -> Slots[Tensor]:
     """`new` in the dtypes of `old`, and only where a change is allowed."""
 
@@ -143,26 +176,19 @@ def _masked(
         if (dtype := dtype_of(before)) != dtype_of(value):
             limit = min(largest(dtype), largest(dtype_of(value)))
             value = xp.cast(xp.clip(value, -limit, limit), dtype)
-        return _where_allowed(value, before, operands, numbers)
+        return _where_allowed(value, before, operands, args)
 
     return map_record(one, new, old)
 
 
-def _where_allowed(
-    value: Tensor, before: Tensor, operands: Operands, numbers: KernelArgs
-) -> Tensor:
-    for mask in (operands.mask, numbers.active):
+def _where_allowed(value: Tensor, before: Tensor, operands: Operands, args: KernelArgs) -> Tensor:
+    for mask in (operands.mask, args.active):
         if mask is not None:
             value = xp.where(mask, value, before)
     return value
 
 
 def _read(value: Tensor, master: Tensor | None, dtype: str) -> Tensor:
-    """`value`, or the float32 behind it if it has 16 bits.
-
-    The master copy counts only where it still rounds to the value, so whatever a user,
-    a constraint or a callback has assigned in the meantime prevails.
-    """
     if master is not None:
         info = ml_dtypes.finfo(dtype_of(value))
         value = xp.cast(value, dtype_of(master))
@@ -174,17 +200,20 @@ def _read(value: Tensor, master: Tensor | None, dtype: str) -> Tensor:
 def _with_weights(new: Slots[Tensor], value: Tensor, old: Slots[Tensor]) -> Slots[Tensor]:
     if old.master_weights is None:
         return new._replace(weights=value)
-    limit = largest(dtype_of(old.weights))
+    limit = largest(dtype_of(present(old.weights)))
     return new._replace(weights=value, master_weights=xp.clip(value, -limit, limit))
 
 
-def _positions(like: Tensor, operands: Operands) -> Tensor:
-    """Each value's place in its flattened block, however the block is walked."""
-    shape = tuple(like.shape) or (1,)
-    width = math.prod(shape[1:])
-    rows = xp.cast(np.arange(shape[0]) if operands.rows is None else operands.rows, "int32")
+def _counters(like: Tensor, operands: Operands, args: KernelArgs) -> Tensor:
+    """The input of each value's dither: its place in the flattened block, plus the update's offset.
+
+    It is the same however the block is tiled.
+    """
+    shape = tuple(like.shape)
+    start = xp.cast(present(args.step), "int32") * quantize.COUNTS_PER_UPDATE
+    if operands.rows is not None:
+        rows = xp.reshape(xp.cast(operands.rows, "int32"), [-1] + [1] * len(shape[1:]))
+        return rows * math.prod(shape[1:]) + xp.count_from(shape[1:], start)
     if operands.first_row is not None:
-        rows = rows + operands.first_row
-    if width > 1:
-        rows = rows[:, None] * width + xp.cast(np.arange(width), "int32")
-    return xp.reshape(rows, [-1, *shape[1:]] if like.shape else [])
+        start = start + operands.first_row * math.prod(shape[1:])
+    return xp.count_from(shape, start)

@@ -7,13 +7,13 @@ x ← x·(1 − α·decay) − α·(m / B1) / (√(u / B2) + epsilon)
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import ml_dtypes
 
 from tf_generic_adam._backend import xp
-from tf_generic_adam._types import Tensor
+from tf_generic_adam._backend.tiling import Writer
+from tf_generic_adam._types import Tensor, present
 from tf_generic_adam._variables import dtype_of
 
 
@@ -26,11 +26,16 @@ class Moments(NamedTuple):
 
 
 class SlotWriters(NamedTuple):
-    """Each new value passes through one of these, which may store it at once."""
+    """A callback for each moment, which gets its new value and returns the value to go on with.
 
-    momentum: Callable[[Tensor], Tensor]
-    velocity_root: Callable[[Tensor], Tensor]
-    max_velocity_root: Callable[[Tensor], Tensor]
+    Usually that is the same value. In a loop over tiles on a CPU, the callback stores the tile
+    and reads it back. XLA then computes the moment straight into its array. If the rule only
+    returned its results, XLA would compute them twice or copy whole arrays in each turn.
+    """
+
+    momentum: Writer
+    velocity_root: Writer
+    max_velocity_root: Writer
 
 
 class Coefficients(NamedTuple):
@@ -48,16 +53,16 @@ class Coefficients(NamedTuple):
 
 
 def adam(
-    weights: Tensor | None, old: Moments, gradient: Tensor, c: Coefficients, keep: SlotWriters
+    weights: Tensor | None, old: Moments, gradient: Tensor, c: Coefficients, write: SlotWriters
 ) -> tuple[Tensor, Moments]:
     """What to add to the weights, and the new moments. Only decay needs `weights`."""
 
     def update(by: _Plain) -> tuple[Tensor, Moments]:
-        momentum = keep.momentum(by.moving_average(old.momentum, gradient, c.one_minus_beta_1))
-        root = keep.velocity_root(by.moving_root(old.velocity_root, gradient, c.one_minus_beta_2))
+        momentum = write.momentum(by.moving_average(old.momentum, gradient, c.one_minus_beta_1))
+        root = write.velocity_root(by.moving_root(old.velocity_root, gradient, c.one_minus_beta_2))
         max_root = old.max_velocity_root
         if max_root is not None:
-            max_root = keep.max_velocity_root(xp.maximum(max_root, root))
+            max_root = write.max_velocity_root(xp.maximum(max_root, root))
 
         numerator = momentum
         if c.lookahead is not None:
@@ -65,10 +70,10 @@ def adam(
         divisor = (root if max_root is None else max_root) + c.epsilon
         change = by.divide(numerator, divisor) * -c.step_size
         if c.decay is not None:
-            change = xp.multiply_add(-c.decay, weights, change)
+            change = xp.multiply_add(-c.decay, present(weights), change)
         return change, Moments(momentum, root, max_root)
 
-    if xp.is_fusing():
+    if not xp.may_branch_on(gradient):
         return update(_Guarded())
     # One operation at a time, the guards cost more than a look at whether they are needed.
     is_moderate = _is_moderate(gradient, old.velocity_root, c.epsilon)

@@ -1,4 +1,4 @@
-"""The order of one update."""
+"""One update, step by step. Start at `Update._update`."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,187 +7,195 @@ import keras
 import numpy as np
 
 from tf_generic_adam._backend import precise, xp
-from tf_generic_adam._backend.runtime import Operands, Runtime, map_record
+from tf_generic_adam._backend.runtime import Runtime
+from tf_generic_adam._backend.tiling import Operands
 from tf_generic_adam._options.options import Hyperparameters
 from tf_generic_adam._state.layout import Block
 from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slots import headroom
-from tf_generic_adam._types import Gradient, Tensor
+from tf_generic_adam._types import Gradient, Tensor, present
 from tf_generic_adam._update import coefficients, kernels, norms
 from tf_generic_adam._update.kernel_runner import KernelRunner
 from tf_generic_adam._update.kernels import Kernel, KernelArgs
 from tf_generic_adam._variables import dtype_of, is_overwritten
 
-# So many values of √v are enough to tell whether a user has emptied the moments.
-_SAMPLED_VALUES = 4096
 
+class BlockGradients(NamedTuple):
+    """The gradients of one update, in the form of blocks."""
 
-class Batch(NamedTuple):
-    """The gradients of one update."""
-
-    gradients: dict[Block, Operands]
+    by_block: dict[Block, Operands]
     # Which variables are to be updated, if not all.
     active: Tensor | None
     # What the gradients have yet to be multiplied by, for all or for each variable.
     scale: Tensor | None = None
+    # Set if the gradients are the sums of an accumulation window: which variables have one.
+    has_sum: Tensor | None = None
 
-    def times(self, factor: Tensor) -> "Batch":
+    def times(self, factor: Tensor) -> "BlockGradients":
         return self._replace(scale=factor if self.scale is None else self.scale * factor)
+
+    def only_if(self, condition: Tensor | None) -> "BlockGradients":
+        return self._replace(active=_both(self.active, condition))
 
 
 class Update:
-    """Applies one call's gradients, already summed over replicas, to one copy of the state."""
+    """Applies one call's gradients, already summed over replicas, to one copy of the state.
 
-    def __init__(self, memory: OptimizerState, runtime: Runtime, may_overflow: bool) -> None:
-        self._may_overflow = may_overflow
-        assert memory.slot_variables is not None
-        self.memory, self.state, self.runtime = memory, memory.slot_variables, runtime
-        self.options, self.settings = memory.options, memory.options.settings
-        self.blocks = KernelRunner(self.state, self.settings, runtime)
+    `is_loss_scaled` says that the call comes from a `LossScaleOptimizer`.
+    """
 
-    def apply(self, gradients: Sequence[Gradient]) -> None:
-        batch = self._batch(gradients)
+    def __init__(self, state: OptimizerState, runtime: Runtime, is_loss_scaled: bool) -> None:
+        self.state, self.runtime = state, runtime
+        self.slot_variables = present(state.slot_variables)
+        self.options, self.settings = state.options, state.options.settings
+        self.runner = KernelRunner(self.slot_variables, self.settings, runtime)
+        self._is_loss_scaled = is_loss_scaled
+        # That wrapper looks for overflow on the first replica only.
+        may_overflow = is_loss_scaled and runtime.replicas() > 1
+        self._skips_nonfinite = self.settings.skip_nonfinite or may_overflow
+
+    def apply(self, given: Sequence[Gradient]) -> None:
+        """Makes an update, or one call towards it."""
+        gradients = self._in_blocks(given)
         if self.settings.loss_scale_factor:
-            batch = batch.times(precise(1 / self.settings.loss_scale_factor))
+            gradients = gradients.times(precise(1 / self.settings.loss_scale_factor))
         if self.settings.gradient_accumulation_steps:
-            self._accumulate(batch, self.settings.gradient_accumulation_steps, then=self._update)
+            self._accumulate(gradients, self.settings.gradient_accumulation_steps)
         else:
-            self._update(batch)
+            self._update(gradients)
 
-    def _update(self, batch: Batch) -> None:
-        step = self.runtime.read(self.memory.iterations)
-        now = coefficients.numbers_at(step, self.options, self.runtime)
+    def _update(self, gradients: BlockGradients) -> None:
+        step = self.runtime.read(self.state.iterations)
+        now = coefficients.hyperparameters_at(step, self.options, self.runtime)
         rate = coefficients.rate_at(step, self.options, self.runtime)
+        gradient_norms = self._norms(gradients)
+        goes_ahead = self._goes_ahead(now, rate, gradient_norms)
+        gradients = self._clipped(gradients, gradient_norms).only_if(goes_ahead)
         log_products = self._log_products(step)
-        sizes = self._norms(batch)
-        goes_ahead = self._goes_ahead(now, sizes)
-        batch = self._clipped(batch, sizes)._replace(active=_both(batch.active, goes_ahead))
-        self._step(batch, step, rate, now, log_products)
-        self._constrain(batch.active)
+        self._step(gradients, step, rate, now, log_products)
+        self._constrain(gradients.active)
         if self.settings.use_ema:
             self._average(step, now, xp.all(log_products == 0.0), goes_ahead)
         self._count(goes_ahead)
 
-    def step_only(self, gradients: Sequence[Gradient], learning_rate: Tensor) -> None:
-        step, products = map(self.runtime.read, (self.memory.iterations, self.state.log_products))
-        now = coefficients.numbers_at(step, self.options, self.runtime)
-        batch = self._batch(gradients)
-        batch = batch._replace(active=_both(batch.active, self._goes_ahead(now, None)))
-        self._step(batch, step, learning_rate, now, products)
+    def step_only(self, given: Sequence[Gradient], learning_rate: Tensor) -> None:
+        """The rule alone, for `update_step`."""
+        step = self.runtime.read(self.state.iterations)
+        now = coefficients.hyperparameters_at(step, self.options, self.runtime)
+        gradients = self._in_blocks(given).only_if(self._goes_ahead(now, None, None))
+        log_products = self.runtime.read(self.slot_variables.log_products)
+        self._step(gradients, step, precise(learning_rate), now, log_products)
 
-    def _batch(self, gradients: Sequence[Gradient]) -> Batch:
-        found = {b: x for b in self.state.slots if (x := self.blocks.operands(b, gradients))}
-        present = np.array([gradient is not None for gradient in gradients])
-        return Batch(found, None if present.all() else xp.cast(present, "bool"))
+    def _in_blocks(self, given: Sequence[Gradient]) -> BlockGradients:
+        blocks = self.slot_variables.slots
+        found = {block: x for block in blocks if (x := self.runner.operands(block, given))}
+        is_given = np.array([gradient is not None for gradient in given])
+        return BlockGradients(found, None if is_given.all() else xp.cast(is_given, "bool"))
 
-    def _accumulate(self, batch: Batch, calls: int, then: Callable[[Batch], None]) -> None:
-        state, runtime = self.state, self.runtime
+    def _accumulate(self, gradients: BlockGradients, calls: int) -> None:
+        """Adds the gradients to the window's sums, and updates if this call is its last."""
+        runtime, slots = self.runtime, self.slot_variables.slots
+        window = present(self.slot_variables.window)
+        has_gradient = present(self.slot_variables.has_gradient)
+        position = runtime.read(window) + 1
         if self.settings.use_ema:
-            # A callback may swap the averages into the model before the first update.
-            copy = KernelArgs(one_minus_ema_momentum=precise(1.0))
-            self._when(
-                ~state.has_started(runtime), lambda: self._on_averages(kernels.average, copy)
-            )
-        batch = batch.times(precise(1 / headroom(calls)))
-        numbers = KernelArgs(active=batch.active, gradient_scale=batch.scale)
-        for block, operands in batch.gradients.items():
-            kernel = (
-                kernels.accumulate_maximum if block.first.is_overwritten else kernels.accumulate
-            )
-            self.blocks.run(kernel, block, state.slots[block].for_window(), operands, numbers)
-        had_gradient = runtime.read(state.has_gradient)
-        active = xp.ones_like(had_gradient) if batch.active is None else had_gradient | batch.active
-        position = runtime.read(state.window) + 1
+            self._when(position == 1, self._start_averages)
+        gradients = gradients.times(precise(1 / headroom(calls)))
+        args = KernelArgs(active=gradients.active, gradient_scale=gradients.scale)
+        for block, operands in gradients.by_block.items():
+            overwrites = block.first.is_overwritten
+            kernel = kernels.accumulate_maximum if overwrites else kernels.accumulate
+            self.runner.run(kernel, block, slots[block].for_window(), operands, args)
+        had_sum = runtime.read(has_gradient)
+        has_sum = xp.ones_like(had_sum) if gradients.active is None else had_sum | gradients.active
         is_last = position == calls
-        runtime.write(state.window, position % calls)
-        runtime.write(state.has_gradient, active & ~is_last)
+        runtime.write(window, position % calls)
+        runtime.write(has_gradient, has_sum & ~is_last)
+        # The kernels find these gradients in the slots.
+        sums = dict.fromkeys(slots, Operands())
+        scale = precise(headroom(calls) / calls)
+        self._when(is_last, lambda: self._update(BlockGradients(sums, has_sum, scale, has_sum)))
 
-        def finish() -> None:
-            windows = {block: slots.for_window() for block, slots in state.slots.items()}
-            sums = {block: map_record(runtime.read, slots) for block, slots in windows.items()}
-            gradients = {block: Operands(x.gradient_sum, x.touched) for block, x in sums.items()}
-            then(Batch(gradients, active, precise(headroom(calls) / calls)))
-            for block, slots in windows.items():
-                self.blocks.run(kernels.clear, block, slots, Operands(), KernelArgs(active=active))
-
-        self._when(is_last, finish)
-
-    def _log_products(self, step: Tensor) -> Tensor:
-        """The products so far. They start again if a user has zeroed the step and the moments."""
-        log_products = self.runtime.read(self.state.log_products)
-        if (witness := self.state.smallest_velocity) is None:
-            return log_products
-        with self.runtime.on_device_of(witness):
-            sample = xp.reshape(self.runtime.read(witness), [-1])[:_SAMPLED_VALUES]
-            is_empty = xp.all(sample == 0.0)
-        return xp.where((step == 0) & is_empty, 0.0, log_products)
-
-    @property
-    def _skips_nonfinite(self) -> bool:
-        return self.settings.skip_nonfinite or self._may_overflow
-
-    def _norms(self, batch: Batch) -> Tensor | None:
+    def _norms(self, gradients: BlockGradients) -> Tensor | None:
+        """The norm of each variable's gradient, if anything needs it."""
         if not (self._skips_nonfinite or self.settings.clipnorm or self.settings.global_clipnorm):
             return None
-        unscaled = norms.of_each(batch.gradients, self.blocks)
-        return unscaled if batch.scale is None else unscaled * batch.scale
+        by_block = gradients.by_block
+        if gradients.has_sum is not None:
+            slots = self.slot_variables.slots
+            by_block = {b: Operands(self.runtime.read(slots[b].gradient_sum)) for b in by_block}
+        unscaled = norms.of_each(by_block, self.runner)
+        return unscaled if gradients.scale is None else unscaled * gradients.scale
 
-    def _goes_ahead(self, now: Hyperparameters, sizes: Tensor | None) -> Tensor | None:
-        """Whether the update is made, if that is in doubt. A mask serves, and needs no branch."""
-        conditions = [
-            # Where XLA drops this error, `finalize_variable_values` raises it.
-            check._replace(
-                one_minus_beta=self.runtime.checked(
-                    check.one_minus_beta, check.holds, check.message
-                )
-            ).holds
-            for check in coefficients.beta_checks(self.settings, now)
-        ]
-        if self._skips_nonfinite and sizes is not None:
-            conditions.append(xp.all(xp.isfinite(sizes)))
-        return xp.all(xp.stack(conditions)) if conditions else None
+    def _goes_ahead(
+        self, now: Hyperparameters, rate: Tensor | None, gradient_norms: Tensor | None
+    ) -> Tensor | None:
+        """Whether the update is made, or None if it surely is. It masks, and needs no branch."""
+        goes_ahead = None
+        for check in coefficients.range_checks(self.settings, now, rate):
+            # Where this cannot raise, `finalize_variable_values` does.
+            goes_ahead = _both(goes_ahead, self.runtime.require(*check))
+        if self._skips_nonfinite and gradient_norms is not None:
+            goes_ahead = _both(goes_ahead, xp.all(xp.isfinite(gradient_norms)))
+        return goes_ahead
 
-    def _clipped(self, batch: Batch, sizes: Tensor | None) -> Batch:
+    def _clipped(self, gradients: BlockGradients, gradient_norms: Tensor | None) -> BlockGradients:
         """Folds clipping by norm into the scale. The kernel clips by value."""
         bound = self.settings.clipnorm or self.settings.global_clipnorm
         if not bound:
-            return batch
+            return gradients
+        size = present(gradient_norms)
         if self.settings.global_clipnorm:
-            counted = xp.cast(
-                [not weight.is_overwritten for weight in self.state.layout.weights], "bool"
-            )
-            sizes = norms.joined(xp.where(counted, sizes, 0.0))
-        return batch.times(bound / xp.maximum(sizes, precise(bound)))
+            counted = [not weight.is_overwritten for weight in self.slot_variables.layout.weights]
+            size = norms.joined(xp.where(xp.cast(counted, "bool"), size, 0.0))
+        return gradients.times(bound / xp.maximum(size, precise(bound)))
+
+    def _log_products(self, step: Tensor) -> Tensor:
+        """The products so far. They start again if a user has zeroed the step and the moments."""
+        log_products = self.runtime.read(self.slot_variables.log_products)
+        marker = self.slot_variables.velocity_marker
+        is_restart = (step == 0) & (self.runtime.read(marker) == 0.0)
+        self.runtime.write(
+            marker, xp.cast(self.slot_variables.layout.weights[0].shape_code, "float32")
+        )
+        return xp.where(is_restart, 0.0, log_products)
 
     def _step(
-        self, batch: Batch, step: Tensor, rate: Tensor, now: Hyperparameters, log_products: Tensor
+        self,
+        gradients: BlockGradients,
+        step: Tensor,
+        rate: Tensor,
+        now: Hyperparameters,
+        log_products: Tensor,
     ) -> None:
-        settings, state = self.settings, self.state
-        logs = coefficients.log_betas(now)
-        if batch.active is not None:
-            logs = xp.where(xp.reshape(batch.active, [-1, 1]), logs, 0.0)
-        self.runtime.write(state.log_products, new_products := log_products + logs)
-        numbers = KernelArgs(
+        """Advances the products, and runs the rule on every block."""
+        settings, logs = self.settings, coefficients.log_betas(now)
+        if gradients.active is not None:
+            logs = xp.where(xp.reshape(gradients.active, [-1, 1]), logs, 0.0)
+        new_products = log_products + logs
+        self.runtime.write(self.slot_variables.log_products, new_products)
+        args = KernelArgs(
             coefficients=coefficients.coefficients(step, rate, now, new_products, self.options),
-            active=batch.active,
-            gradient_scale=(batch.times(precise(-1.0)) if settings.maximize else batch).scale,
-            clipvalue=settings.clipvalue and precise(settings.clipvalue),
+            active=gradients.active,
+            gradient_scale=(gradients.times(precise(-1)) if settings.maximize else gradients).scale,
+            clipvalue=precise(settings.clipvalue) if settings.clipvalue else None,
             step=step if settings.state_dtype else None,
+            has_sum=gradients.has_sum,
         )
         if settings.initial_accumulator_value:
             # The slots start at v_0, unless a user has zeroed them.
             root = precise(settings.initial_accumulator_value**0.5)
-            numbers = numbers._replace(least_root=xp.where(log_products[:, 1] == 0.0, root, 0.0))
-        for block, operands in batch.gradients.items():
+            args = args._replace(least_root=xp.where(log_products[:, 1] == 0.0, root, 0.0))
+        for block, operands in gradients.by_block.items():
             kernel = kernels.overwrite if block.first.is_overwritten else kernels.step
-            slots = state.slots[block].for_step()
-            self.blocks.run(kernel, block, slots, operands, numbers)
+            slots = self.slot_variables.slots[block].for_step(gradients.has_sum is not None)
+            self.runner.run(kernel, block, slots, operands, args)
             if operands.rows is not None and not settings.lazy:
-                others = self.blocks.other_rows(block, operands.rows)
-                self.blocks.run(kernel, block, slots, others, numbers)
+                others = self.runner.other_rows(block, operands.rows)
+                self.runner.run(kernel, block, slots, others, args)
 
     def _constrain(self, active: Tensor | None) -> None:
-        for i, weight in enumerate(self.state.weights):
+        for i, weight in enumerate(self.slot_variables.weights):
             if weight.constraint is not None and not is_overwritten(weight):
                 with self.runtime.on_device_of(weight):
                     old = self.runtime.read(weight)
@@ -195,6 +203,12 @@ class Update:
                     if active is not None:
                         new = xp.where(active[i] if len(active.shape) else active, new, old)
                     self.runtime.write(weight, new)
+
+    def _start_averages(self) -> None:
+        """Before the first update, copies the weights: a callback may swap the averages in."""
+        is_fresh = ~self.slot_variables.has_started(self.runtime)
+        copy = KernelArgs(one_minus_ema_momentum=precise(1.0))
+        self._seldom_on_averages(is_fresh, kernels.average, copy)
 
     def _average(
         self, step: Tensor, now: Hyperparameters, is_first: Tensor, goes_ahead: Tensor | None
@@ -204,24 +218,33 @@ class Update:
         active = None if goes_ahead is None else goes_ahead | is_first
         self._on_averages(kernels.average, KernelArgs(active=active, one_minus_ema_momentum=weight))
         if period := self.settings.ema_overwrite_frequency:
-            is_due = _both((step + 1) % period == 0, goes_ahead)
-            self._when(is_due, lambda: self._on_averages(kernels.adopt_average, KernelArgs()))
+            is_due = present(_both((step + 1) % period == 0, goes_ahead))
+            self._seldom_on_averages(is_due, kernels.adopt_average, KernelArgs())
 
-    def _on_averages(self, kernel: Kernel, numbers: KernelArgs) -> None:
-        for block, slots in self.state.slots.items():
+    def _seldom_on_averages(self, condition: Tensor, kernel: Kernel, args: KernelArgs) -> None:
+        """Branches on the condition, or masks with it where a GPU would wait for the host."""
+        waits_anyway = self.settings.gradient_accumulation_steps and xp.is_fusing()
+        if waits_anyway or self.runtime.is_on_cpu(self.slot_variables.weights[0]):
+            self._when(condition, lambda: self._on_averages(kernel, args))
+        else:
+            self._on_averages(kernel, args._replace(active=condition))
+
+    def _on_averages(self, kernel: Kernel, args: KernelArgs) -> None:
+        for block, slots in self.slot_variables.slots.items():
             if slots.average is not None:
-                self.blocks.run(kernel, block, slots.for_average(), Operands(), numbers)
+                self.runner.run(kernel, block, slots.for_average(), Operands(), args)
 
     def _count(self, goes_ahead: Tensor | None) -> None:
-        iterations = self.memory.iterations
+        iterations = self.state.iterations
         if goes_ahead is None:
             self.runtime.add(iterations, 1)
             return
         self.runtime.add(iterations, xp.cast(goes_ahead, dtype_of(iterations)))
-        self.runtime.add(self.memory.skipped_updates, xp.cast(~goes_ahead, dtype_of(iterations)))
+        self.runtime.add(self.state.skipped_updates, xp.cast(~goes_ahead, dtype_of(iterations)))
 
     def _when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        self.runtime.when(condition, action, self.memory.variables + self.state.weights)
+        variables = self.slot_variables.weights + self.state.variables
+        self.runtime.when(condition, action, variables, is_nested=self._is_loss_scaled)
 
 
 def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
