@@ -34,8 +34,8 @@ class KernelArgs(NamedTuple):
     # The number of the update, on which random rounding depends.
     step: Tensor | None = None
     one_minus_ema_momentum: Tensor | None = None
-    # At the end of an accumulation window: which variables have a sum to be emptied.
-    has_sum: Tensor | None = None
+    # True at the end of an accumulation window, whose sums are then emptied.
+    empties: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "KernelArgs":
         def one(x: Any) -> Any:
@@ -57,8 +57,7 @@ def _may_end_window(kernel: Kernel) -> Kernel:
         masks = entries_of((operands.mask, slots.touched))
         mask = functools.reduce(lambda a, b: a & b, masks) if masks else None
         new = kernel(slots, operands._replace(gradient=slots.gradient_sum, mask=mask), args)
-        # Through a mask, XLA clears the old buffer where it would allocate a new one.
-        window, everywhere = slots.for_window(), args._replace(active=args.has_sum)
+        window, everywhere = slots.for_window(), args._replace(active=args.empties)
         empty = _masked(map_record(xp.zeros_like, window), window, operands, everywhere)
         return new._replace(gradient_sum=empty.gradient_sum, touched=empty.touched)
 

@@ -28,8 +28,8 @@ class BlockGradients(NamedTuple):
     active: Tensor | None
     # What the gradients have yet to be multiplied by, for all or for each variable.
     scale: Tensor | None = None
-    # Set if the gradients are the sums of an accumulation window: which variables have one.
-    has_sum: Tensor | None = None
+    # Whether the gradients are the sums of an accumulation window, which kernels find in the slots.
+    ends_window: bool = False
 
     def times(self, factor: Tensor) -> "BlockGradients":
         return self._replace(scale=factor if self.scale is None else self.scale * factor)
@@ -111,17 +111,16 @@ class Update:
         is_last = position == calls
         runtime.write(window, position % calls)
         runtime.write(has_gradient, has_sum & ~is_last)
-        # The kernels find these gradients in the slots.
-        sums = dict.fromkeys(slots, Operands())
         scale = precise(headroom(calls) / calls)
-        self._when(is_last, lambda: self._update(BlockGradients(sums, has_sum, scale, has_sum)))
+        sums = BlockGradients(dict.fromkeys(slots, Operands()), has_sum, scale, ends_window=True)
+        self._when(is_last, lambda: self._update(sums))
 
     def _norms(self, gradients: BlockGradients) -> Tensor | None:
         """The norm of each variable's gradient, if anything needs it."""
         if not (self._skips_nonfinite or self.settings.clipnorm or self.settings.global_clipnorm):
             return None
         by_block = gradients.by_block
-        if gradients.has_sum is not None:
+        if gradients.ends_window:
             slots = self.slot_variables.slots
             by_block = {b: Operands(self.runtime.read(slots[b].gradient_sum)) for b in by_block}
         unscaled = norms.of_each(by_block, self.runner)
@@ -180,15 +179,18 @@ class Update:
             gradient_scale=(gradients.times(precise(-1)) if settings.maximize else gradients).scale,
             clipvalue=precise(settings.clipvalue) if settings.clipvalue else None,
             step=step if settings.state_dtype else None,
-            has_sum=gradients.has_sum,
         )
+        if gradients.ends_window:
+            # Always true, but XLA cannot know. Given plain zeros, it would write them too early,
+            # and keep a copy of the sums for the step.
+            args = args._replace(empties=~(present(gradients.scale) * xp.max(new_products) > 0.0))
         if settings.initial_accumulator_value:
             # The slots start at v_0, unless a user has zeroed them.
             root = precise(settings.initial_accumulator_value**0.5)
             args = args._replace(least_root=xp.where(log_products[:, 1] == 0.0, root, 0.0))
         for block, operands in gradients.by_block.items():
             kernel = kernels.overwrite if block.first.is_overwritten else kernels.step
-            slots = self.slot_variables.slots[block].for_step(gradients.has_sum is not None)
+            slots = self.slot_variables.slots[block].for_step(gradients.ends_window)
             self.runner.run(kernel, block, slots, operands, args)
             if operands.rows is not None and not settings.lazy:
                 others = self.runner.other_rows(block, operands.rows)
