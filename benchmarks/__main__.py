@@ -2,21 +2,25 @@
 
 import importlib
 
+import keras
 from absl import app, flags
 
-# Each table's module and function. Only `fit` runs on every backend, so they are imported late.
+# Each table's module and function. Some need TensorFlow, so they are imported late.
 TABLES = {
     "dense": "updates.dense",
     "narrow": "updates.narrow",
-    "narrow_losses": "narrow_losses.table",
     "options": "updates.options",
     "lazy": "updates.lazy_rows",
     "interfaces": "updates.interfaces",
     "fit": "fits.steps",
-    "state": "state.table",
-    "rounds": "rounds.table",
+    "embeddings": "fits.embeddings",
 }
-ONLY = flags.DEFINE_list("only", list(TABLES), "The tables to measure.")
+if keras.backend.backend() == "tensorflow":
+    TABLES |= {"losses": "losses.table", "state": "state.table", "rounds": "rounds.table"}
+DEFAULT = list(TABLES)
+# This one needs XLA's GPU compiler.
+TABLES["gpu_bytes"] = "gpu_bytes.table"
+ONLY = flags.DEFINE_list("only", DEFAULT, "The tables to measure.")
 flags.register_validator("only", lambda names: set(names) <= set(TABLES), f"From {list(TABLES)}")
 
 

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -12,7 +13,9 @@ from benchmarks.timing import Row, row
 from examples.common import models
 from tf_generic_adam import GenericAdam
 
-BATCH, TABLE_ROWS = 32, 300_000
+BATCH, TABLE_ROWS, IDS = 32, 300_000, 20
+# Draws an array of inputs of a shape.
+Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 
 def _dense(widths: list[int], inputs: int = 784) -> keras.Model:
@@ -20,9 +23,11 @@ def _dense(widths: list[int], inputs: int = 784) -> keras.Model:
     return keras.Sequential([keras.Input((inputs,)), *hidden, layers.Dense(10)])
 
 
-def _embedding() -> keras.Model:
-    table = [keras.Input((20,), dtype="int32"), layers.Embedding(TABLE_ROWS, 64)]
-    return keras.Sequential([*table, layers.GlobalAveragePooling1D(), layers.Dense(10)])
+def embedding(tables: int = 1, width: int = 64) -> keras.Model:
+    ids = keras.Input((IDS,), dtype="int32")
+    looked_up = [layers.Embedding(TABLE_ROWS, width)(ids) for _ in range(tables)]
+    means = [layers.GlobalAveragePooling1D()(each) for each in looked_up]
+    return keras.Model(ids, layers.Dense(10)(layers.concatenate(means)))
 
 
 MODELS = {
@@ -30,14 +35,28 @@ MODELS = {
     "LeNet": lambda: models.lenet((28, 28, 1), 10),
     "Deep MLP (100 variables)": lambda: _dense([32] * 49),
     "Wide MLP (10M weights)": lambda: _dense([2048] * 3),
-    "300,000 × 64 embedding": _embedding,
 }
 
-# What is tried beside the defaults, on TensorFlow.
-OPTIONS = {
-    "Wide MLP (10M weights)": {"jit_compile": False},
-    "300,000 × 64 embedding": {"lazy": True},
-}
+
+def _pixels(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return random.random(shape, "float32")
+
+
+def _uniform_ids(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return random.integers(TABLE_ROWS, size=shape, dtype="int32")
+
+
+def _zipf_ids(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return (random.zipf(1.1, shape) % TABLE_ROWS).astype("int32")
+
+
+class Job(NamedTuple):
+    model: Callable[[], keras.Model]
+    draw: Draw
+    # Steps in one turn.
+    steps: int
+    batch: int = BATCH
+    jit_compile: bool | str = "auto"
 
 
 class _Clock(keras.callbacks.Callback):
@@ -47,44 +66,66 @@ class _Clock(keras.callbacks.Callback):
         self.times = [time.perf_counter()]
 
     def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
-        float((logs or {})["loss"])  # Waits for JAX.
+        float((logs or {})["loss"])  # Waits for the device.
         self.times.append(time.perf_counter())
 
 
-def _fitter(
-    make: Callable[[], keras.Model], optimizer: keras.Optimizer, steps: int
-) -> Callable[[], np.ndarray]:
-    """A function that runs `fit`, and returns the seconds of each step."""
-    model, random, clock = make(), np.random.RandomState(0), _Clock()
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    shape, dtype = (steps * BATCH, *model.inputs[0].shape[1:]), model.inputs[0].dtype
-    x = (random.rand(*shape) * (TABLE_ROWS if dtype == "int32" else 1)).astype(dtype)
-    y = random.randint(10, size=len(x))
+def _fitter(job: Job, optimizer: keras.Optimizer) -> Callable[[], np.ndarray]:
+    """A function that runs `fit` on new batches, and returns the seconds of each step."""
+    model, random, clock = job.model(), np.random.default_rng(0), _Clock()
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, jit_compile=job.jit_compile)
 
     def run() -> np.ndarray:
-        model.fit(x, y, BATCH, verbose=0, shuffle=False, callbacks=[clock])
+        x = job.draw(random, (job.steps * job.batch, *model.inputs[0].shape[1:]))
+        y = random.integers(10, size=len(x))
+        model.fit(x, y, job.batch, verbose=0, shuffle=False, callbacks=[clock])
         return np.diff(clock.times)
 
     return run
 
 
+def _rows(job: Job, variants: dict[str, keras.Optimizer]) -> Iterator[Row]:
+    # Ours come last, so that no other profits from what they have warmed up.
+    optimizers = {"SGD": keras.optimizers.SGD(), "Stock": keras.optimizers.Adam()} | variants
+    runs = {who: _fitter(job, optimizer) for who, optimizer in optimizers.items()}
+    first = {who: run()[0] for who, run in runs.items()}
+    later: dict[str, list[float]] = {who: [] for who in runs}
+    for _ in range(6):
+        for who, run in runs.items():
+            later[who] += list(run()[2:])
+    seconds = {who: statistics.median(times) for who, times in later.items()}
+    for work in variants:
+        compared = {"ours": seconds[work], "Stock": seconds["Stock"], "SGD": seconds["SGD"]}
+        yield row(work, compared) | {"Stock, first step": f"{first['Stock'] / first[work]:.2f}×"}
+
+
 def steps() -> Iterator[Row]:
     for name, make in MODELS.items():
-        count = 7 if name.startswith(("Wide", "300")) else 40
+        is_wide = name.startswith("Wide")
         variants = {name: GenericAdam()}
-        if name in OPTIONS and keras.backend.backend() == "tensorflow":
-            ((option, value),) = OPTIONS[name].items()
-            variants[f"The same, `{option}={value}`"] = GenericAdam(**OPTIONS[name])
-        # Ours come last, so that no other profits from what they have warmed up.
-        optimizers = {"SGD": keras.optimizers.SGD(), "Stock": keras.optimizers.Adam()} | variants
-        runs = {who: _fitter(make, optimizer, count) for who, optimizer in optimizers.items()}
-        first = {who: run()[0] for who, run in runs.items()}
-        later: dict[str, list[float]] = {who: [] for who in runs}
-        for _ in range(12):
-            for who, run in runs.items():
-                later[who] += list(run()[2:])
-        seconds = {who: statistics.median(times) for who, times in later.items()}
-        for work in variants:
-            compared = {"ours": seconds[work], "Stock": seconds["Stock"], "SGD": seconds["SGD"]}
-            start = f"{first['Stock'] / first[work]:.2f}×"
-            yield row(work, compared) | {"Stock, first step": start}
+        if is_wide and keras.backend.backend() != "jax":
+            # The other choice than the default on a CPU.
+            jit = keras.backend.backend() == "torch"
+            variants[f"The same, `jit_compile={jit}`"] = GenericAdam(jit_compile=jit)
+        yield from _rows(Job(make, _pixels, 8 if is_wide else 60), variants)
+
+
+def embeddings() -> Iterator[Row]:
+    jobs = {"Uniform ids": Job(embedding, _uniform_ids, 10)}
+    is_sparse = keras.backend.backend() == "tensorflow"
+    if is_sparse:
+        jobs["Zipf ids"] = Job(embedding, _zipf_ids, 10)
+        jobs["Zipf ids, batch 1,024"] = Job(embedding, _zipf_ids, 10, batch=1024)
+        jobs["Zipf ids, 4 tables of width 16"] = Job(lambda: embedding(4, 16), _zipf_ids, 10)
+        jobs["Zipf ids, the model's `jit_compile=True`"] = jobs["Zipf ids"]._replace(
+            jit_compile=True
+        )
+    for name, job in jobs.items():
+        variants = {name: GenericAdam()}
+        if is_sparse:
+            variants["The same, lazy"] = GenericAdam(lazy=True)
+        if name == "Zipf ids":
+            variants["The same, int8"] = GenericAdam(state_dtype="int8")
+            variants["The same, lazy and int8"] = GenericAdam(lazy=True, state_dtype="int8")
+        yield from _rows(job, variants)

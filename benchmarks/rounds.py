@@ -18,14 +18,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.fits import BATCH, MODELS
+from benchmarks.fits import BATCH, MODELS, TABLE_ROWS, embedding
 from benchmarks.timing import Row, Step, row
 from examples.common.models import compile_classifier
 from tf_generic_adam import GenericAdam, distribute
 
-WORKERS, TURNS = 2, 11
+WORKERS, TURNS = 2, 7
 # The rounds in one turn.
 STEPS = {"LeNet": 20, "Wide MLP (10M weights)": 3}
+# Only on a parameter server, with whether it is lazy.
+TABLES = {"300,000 × 64 embedding": False, "The same, lazy": True}
 LAUNCH = ["-m", "tf_generic_adam.launch", f"--workers={WORKERS}"]
 STRATEGIES = {"Multi-worker": LAUNCH, "Mirrored": [], "Parameter server": [*LAUNCH, "--ps=1"]}
 COLUMNS = ["Step + all-reduce", "Both in turn", "One step", "All-reduce"]
@@ -51,13 +53,22 @@ def table() -> Iterator[Row]:
 
 
 def _batches(model: keras.Model, size: int) -> tf.data.Dataset:
-    x = np.random.RandomState(0).rand(size, *model.inputs[0].shape[1:]).astype("float32")
-    return tf.data.Dataset.from_tensors((x, np.arange(size) % 10)).repeat()
+    """No two are the same, and making one costs next to nothing."""
+    shape, dtype = (size, *model.inputs[0].shape[1:]), model.inputs[0].dtype
+    x, y = np.random.RandomState(0).rand(*shape).astype("float32"), np.arange(size) % 10
+
+    def batch(i: tf.Tensor) -> tuple[tf.Tensor, np.ndarray]:
+        if dtype == "int32":
+            return tf.random.stateless_uniform(shape, [i, 0], 0, TABLE_ROWS, dtype), y
+        return x + tf.cast(i, dtype) * 1e-4, y
+
+    return tf.data.Dataset.range(10**9).map(batch)
 
 
 def _model(strategy: tf.distribute.Strategy, name: str) -> keras.Model:
     with strategy.scope():
-        return compile_classifier(MODELS[name](), GenericAdam())
+        model = MODELS.get(name, embedding)()
+        return compile_classifier(model, GenericAdam(lazy=TABLES.get(name, False)))
 
 
 def _one_step(name: str) -> Step:
@@ -65,7 +76,8 @@ def _one_step(name: str) -> Step:
     model = _model(tf.distribute.get_strategy(), name)
     model.make_train_function()
     batches = iter(_batches(model, BATCH))
-    return lambda: model.train_function(batches)
+    # Reading the loss waits for a GPU.
+    return lambda: float(model.train_function(batches)["loss"])
 
 
 def _all_reduce(strategy: tf.distribute.Strategy, model: keras.Model) -> Step:
@@ -104,7 +116,7 @@ def _torch_steps(model: keras.Model) -> dict[str, Step]:
 
     def step() -> None:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(network(x), y).backward()
+        nn.functional.cross_entropy(network(x.add_(1e-4)), y).backward()
         optimizer.step()
 
     return {"PyTorch DDP": step, "PyTorch all-reduce": lambda: torch.distributed.all_reduce(flat)}
@@ -117,7 +129,7 @@ def _loopback_bytes() -> int:
 
 def _measure(strategy: tf.distribute.Strategy, name: str, chief_reads: bool) -> Figures:
     """The others take their turn between two epochs, equally often on every worker."""
-    model, steps = _model(strategy, name), STEPS[name]
+    model, steps = _model(strategy, name), STEPS.get(name, 5)
     others = {"One step": _one_step(name)}
     if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         others["All-reduce"] = _all_reduce(strategy, model)
@@ -159,6 +171,8 @@ def main() -> None:
     works = [(name, False) for name in STEPS]
     if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         works.append(("LeNet", True))
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        works += [(name, False) for name in TABLES]
     for name, chief_reads in works:
         figures = _measure(strategy, name, chief_reads)
         if distribute.is_chief():

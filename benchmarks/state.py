@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
-from benchmarks.contenders import keras_update
 from benchmarks.timing import Row
 from tf_generic_adam import GenericAdam
 
@@ -58,11 +57,11 @@ def _files(make: Callable[[], keras.Optimizer]) -> Row:
     model = keras.Sequential([keras.Input((WIDTH,)), *layers])
     model.compile(make(), "mse")
     weights, checkpoint = model.trainable_variables, tf.train.Checkpoint(model=model)
-    gradients = [tf.random.normal(weight.shape) for weight in weights]
+    updates = [[tf.random.normal(weight.shape) for weight in weights] for _ in range(3)]
     update = tf.function(lambda gradients: model.optimizer.apply(gradients, weights))
     with tempfile.TemporaryDirectory() as folder:
         actions = {
-            "Build and three updates": lambda: [update(gradients) for _ in range(3)],
+            "Build and three updates": lambda: [*map(update, updates)],
             "`save_weights`": lambda: model.save_weights(f"{folder}/a.weights.h5"),
             "`load_weights`": lambda: model.load_weights(f"{folder}/a.weights.h5"),
             "Write a `tf.train.Checkpoint`": lambda: checkpoint.write(f"{folder}/a"),
@@ -72,9 +71,15 @@ def _files(make: Callable[[], keras.Optimizer]) -> Row:
 
 
 def _search(make: Callable[[], keras.Optimizer]) -> Row:
+    def one_update() -> None:
+        shapes = [(256, 256), (256,), (256, 10), (10,)]
+        optimizer, weights = make(), [keras.Variable("ones", shape) for shape in shapes]
+        optimizer.build(weights)
+        tf.function(lambda: optimizer.apply([*map(tf.random.normal, shapes)], weights))()
+
     def trials() -> None:
         for trial in range(200):
-            tf.function(keras_update(make(), [(256, 256), (256,), (256, 10), (10,)]))()
+            one_update()
             if trial % 10 == 0:
                 gc.collect()
 

@@ -3,29 +3,32 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
+Data = TypeVar("Data")
+# Returns when its device has finished.
 Step = Callable[[], object]
 Row = dict[str, str]
 
 
-def race(steps: dict[str, Step], rounds: int = 15) -> dict[str, float]:
-    """Median seconds for each step. All take turns, so that noise reaches them alike."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for step in steps.values():
-        step(), step()
-    for _ in range(rounds):
-        for name, step in steps.items():
-            # The first call lets the previous library's threads fall asleep.
-            first = _seconds(step, 1)
-            times[name].append(_seconds(step, max(1, min(50, int(0.03 / first)))))
-    return {name: statistics.median(each) for name, each in times.items()}
+def race(
+    contenders: dict[str, Callable[[Data], Step]], draw: Callable[[], Data], rounds: int
+) -> dict[str, float]:
+    """Median seconds for each contender's step. All take turns, so that noise reaches them alike.
 
-
-def _seconds(step: Step, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    return (time.perf_counter() - start) / calls
+    Each round draws new data. A contender brings it to its device before the clock starts.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(2 + rounds):
+        data = draw()
+        for name, prepare in contenders.items():
+            step = prepare(data)
+            time.sleep(0.02)  # The previous library's threads stop spinning.
+            start = time.perf_counter()
+            step()
+            times[name].append(time.perf_counter() - start)
+    # The first two rounds compile.
+    return {name: statistics.median(each[2:]) for name, each in times.items()}
 
 
 def row(work: str, seconds: dict[str, float], updates: int = 1) -> Row:

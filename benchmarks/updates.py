@@ -1,74 +1,88 @@
-"""The update alone, on TensorFlow."""
+"""The update alone, on the backend that `KERAS_BACKEND` names."""
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
+import keras
 from keras.optimizers import Adam
 
-from benchmarks.contenders import REPEATS, fused_peer, keras_step, optax_peer, sparse_peer
+from benchmarks.contenders import Contender, keras_optimizer, optax_adam, torch_adam
+from benchmarks.gradients import stream
 from benchmarks.timing import Row, race, row
 from benchmarks.workloads import WORKLOADS, Shapes
 from tf_generic_adam import GenericAdam
+
+BACKEND = keras.backend.backend()
 
 
 def _values(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes))
 
 
+def _ours(shapes: Shapes, **options: Any) -> Contender:
+    """Compiled, which is the default everywhere but with PyTorch on a CPU."""
+    return keras_optimizer(GenericAdam(**{"jit_compile": True} | options), shapes)
+
+
+def _row(
+    work: str, contenders: dict[str, Contender], shapes: Shapes, rows: int | None = None
+) -> Row:
+    values = _values(shapes) if rows is None else rows * shapes[0][1]
+    # Whole accumulation windows, and enough of them that the call's own cost does not count.
+    updates = 4 if values > 10**6 else 40
+    return row(work, race(contenders, stream(shapes, updates, rows), rounds=7), updates)
+
+
 def dense() -> Iterator[Row]:
     for name, make in WORKLOADS.items():
         shapes = make()
-        repeats = REPEATS if _values(shapes) > 10**6 else 40
-        steps = {
-            "ours": keras_step(GenericAdam(), shapes, repeats=repeats),
-            "Stock": keras_step(Adam(), shapes, repeats=repeats),
-            "Stock under XLA": keras_step(Adam(), shapes, "xla", repeats=repeats),
-        }
-        steps |= optax_peer(shapes, repeats) | fused_peer(shapes, repeats)
+        contenders = {"ours": _ours(shapes), "Stock": keras_optimizer(Adam(), shapes)}
+        if BACKEND == "tensorflow":
+            contenders["Stock under XLA"] = keras_optimizer(Adam(), shapes, "xla")
         work = f"{name} ({_values(shapes) / 1e6:.2f}M values in {len(shapes)})"
-        yield row(work, race(steps, rounds=11), repeats)
+        yield _row(work, contenders | optax_adam(shapes) | torch_adam(shapes), shapes)
 
 
 def narrow() -> Iterator[Row]:
-    for name in ("ResNet-18", "Odd sizes"):
+    for name in ("ResNet-18", "Odd sizes", "One huge"):
         shapes = WORKLOADS[name]()
-        others = {"Stock": keras_step(Adam(), shapes)} | fused_peer(shapes)
+        others = {"Stock": keras_optimizer(Adam(), shapes)} | torch_adam(shapes)
         for dtype in ("bfloat16", "int8"):
-            ours = keras_step(GenericAdam(state_dtype=dtype), shapes)
-            yield row(f"{name}, {dtype}", race({"ours": ours} | others, rounds=11), REPEATS)
+            yield _row(
+                f"{name}, {dtype}", {"ours": _ours(shapes, state_dtype=dtype)} | others, shapes
+            )
 
 
 def options() -> Iterator[Row]:
-    each = [{"weight_decay": 0.01}, {"clipnorm": 1.0}, {"global_clipnorm": 1.0}]
-    each += [{"clipvalue": 1.0}, {"amsgrad": True}, {"use_ema": True}]
-    each += [{"gradient_accumulation_steps": 2}, {"jit_compile": False}]
+    each: list[dict[str, Any]] = [{"weight_decay": 0.01}, {"clipnorm": 1.0}]
+    each += [{"global_clipnorm": 1.0}, {"clipvalue": 1.0}, {"amsgrad": True}, {"use_ema": True}]
+    each += [{"gradient_accumulation_steps": 4}, {"jit_compile": False}]
     workloads = {name: WORKLOADS[name]() for name in ("ResNet-18", "Odd sizes")}
     for settings in each:
         result = {"Option": ", ".join(f"`{name}={value}`" for name, value in settings.items())}
         shared = {name: value for name, value in settings.items() if name != "jit_compile"}
         for name, shapes in workloads.items():
-            optimizers = {"ours": GenericAdam(**settings), "Stock": Adam(**shared)}
-            steps = {who: keras_step(optimizer, shapes) for who, optimizer in optimizers.items()}
-            result[name] = row(name, race(steps, rounds=7))["Stock"]
+            ours, stock = _ours(shapes, **settings), keras_optimizer(Adam(**shared), shapes)
+            result[name] = _row(name, {"ours": ours, "Stock": stock}, shapes)["Stock"]
         yield result
 
 
 def lazy_rows() -> Iterator[Row]:
-    for length, width in [(10**6, 16), (300_000, 64), (40_000, 4096)]:
+    """JAX has no sparse gradients."""
+    for shape in [(10**6, 16), (300_000, 64), (40_000, 4096)] if BACKEND != "jax" else []:
+        contenders = {"ours": _ours([shape], lazy=True)} | torch_adam([shape], sparse=True)
         for count in (64, 1024, 8192):
-            shape, rows = (length, width), np.random.RandomState(0).randint(length, size=count)
-            repeats = REPEATS if count * width > 10**6 else 20
-            ours = keras_step(GenericAdam(lazy=True), [shape], rows=rows, repeats=repeats)
-            seconds = race({"ours": ours} | sparse_peer(shape, rows, repeats), rounds=7)
-            yield row(f"{count:,} rows of {length:,} × {width:,}", seconds, repeats)
+            work = f"{count:,} rows of {shape[0]:,} × {shape[1]:,}"
+            yield _row(work, contenders, [shape], rows=count)
 
 
 def interfaces() -> Iterator[Row]:
+    """TensorFlow's other ways to call `apply`."""
     workloads = {"one variable": lambda: [(10,)]} | WORKLOADS
-    for mode, label in (("eager", "Eager"), ("xla", "Inside the caller's XLA function")):
+    for mode in ("eager", "xla") if BACKEND == "tensorflow" else ():
+        label = "Eager" if mode == "eager" else "Inside the caller's XLA function"
         for name in ("one variable", "LeNet", "ResNet-18"):
-            shapes = workloads[name]()
-            optimizers = {"ours": GenericAdam(), "Stock": Adam()}
-            steps = {n: keras_step(optimizer, shapes, mode) for n, optimizer in optimizers.items()}
-            yield row(f"{label}: {name}", race(steps, rounds=11), REPEATS)
+            shapes, optimizers = workloads[name](), {"ours": GenericAdam(), "Stock": Adam()}
+            contenders = {who: keras_optimizer(x, shapes, mode) for who, x in optimizers.items()}
+            yield _row(f"{label}: {name}", contenders, shapes)

@@ -1,4 +1,4 @@
-"""Whether training ends as well with smaller moments. It takes no timings."""
+"""Whether training ends as well with smaller moments, or with lazy rows. It takes no timings."""
 
 from collections.abc import Iterator
 
@@ -36,13 +36,14 @@ def _transformer(optimizer: keras.Optimizer, seed: int) -> float:
 
 
 def table() -> Iterator[Row]:
-    runs = {"LeNet": _lenet, "Embedding model": _embedding, "Small Transformer-XL": _transformer}
-    for name, run in runs.items():
+    runs = [("LeNet", _lenet, False), ("Small Transformer-XL", _transformer, False)]
+    runs += [("Embedding model", _embedding, False), ("The same, lazy", _embedding, True)]
+    for name, run, lazy in runs:
         cells = {"Model": name}
         for dtype in ("float32", "int8"):
             losses = []
             for seed in range(SEEDS):
                 keras.utils.set_random_seed(seed)
-                losses.append(run(GenericAdam(state_dtype=dtype), seed))
+                losses.append(run(GenericAdam(state_dtype=dtype, lazy=lazy), seed))
             cells[dtype] = f"{np.mean(losses):.3f} ({min(losses):.3f}–{max(losses):.3f})"
         yield cells
