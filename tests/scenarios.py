@@ -9,8 +9,12 @@ from reference import Reference, Sparse
 from tf_generic_adam import GenericAdam
 from tf_generic_adam.schedules import GeometricBeta, InversePowerDecay, PowerBeta
 
-# The first is a block of its own, which no tile divides. The others are packed.
-SHAPES = [(8203, 7), (7, 3), (), (16,), (2, 3, 5)]
+SHAPES = [
+    # A block of its own, which no tile divides, and a pack.
+    [(8203, 7), (7, 3), (), (16,), (2, 3, 5)],
+    # No pack, since only one is small. Two are empty.
+    [(8203, 7), (5, 0), (), (0,), (2, 130, 130)],
+]
 
 # Each choice for the optimizer, beside the same for the reference.
 SCHEDULED = {
@@ -40,7 +44,8 @@ PLAIN = {
     "use_ema": [False, True],
     "ema_momentum": [0.7],
     "ema_overwrite_frequency": [None, 2],
-    "jit_compile": ["auto", "auto", True, False],
+    # `torch.compile` takes seconds for each kind of block, so it has tests of its own.
+    "jit_compile": ["auto", "auto", BACKEND != "torch", False],
     "nesterov": [False, True],
     "maximize": [False, True],
 }
@@ -50,11 +55,11 @@ CLIPS = [{}, {"clipnorm": 1.5}, {"global_clipnorm": 3.0}, {"clipvalue": 0.5}]
 class Scenario:
     def __init__(self, seed, dtype="float32", **fixed):
         self.random = random = np.random.RandomState(seed)
-        self.dtype = dtype
+        self.dtype, self.shapes = dtype, SHAPES[seed % 4 == 3]
         pairs = {name: self.pick(choices) for name, choices in SCHEDULED.items()}
         plain = {name: self.pick(choices) for name, choices in PLAIN.items()}
         self.options = plain = plain | self.pick(CLIPS) | fixed
-        start = [random.normal(size=shape).astype(dtype) for shape in SHAPES]
+        start = [random.normal(size=shape).astype(dtype) for shape in self.shapes]
         self.weights = variables(start, dtype)
 
         extras, multipliers = {}, None
@@ -77,7 +82,8 @@ class Scenario:
         # variable out, which so joins late.
         kinds = ["dense", "sparse", "missing"]
         self.patterns = [
-            [self.pick(kinds if shape else kinds[::2]) for shape in SHAPES] for _ in range(2)
+            [self.pick(kinds if any(shape) else kinds[::2]) for shape in self.shapes]
+            for _ in range(2)
         ]
         self.patterns[0][3], self.patterns[0][4] = "missing", "dense"
         self.patterns[1][3] = "dense"
@@ -88,7 +94,7 @@ class Scenario:
     def gradients(self, call):
         """The gradients of call number `call`."""
         pattern = self.patterns[call >= 4 and call % 2]
-        gradients = [self._gradient(kind, shape) for kind, shape in zip(pattern, SHAPES)]
+        gradients = [self._gradient(kind, shape) for kind, shape in zip(pattern, self.shapes)]
         if self.options["skip_nonfinite"] and call == 2:
             gradients[4][0, 0, 0] = self.pick([np.nan, np.inf])
         return gradients

@@ -1,5 +1,6 @@
 """`fit`, with Keras' callbacks and wrappers."""
 
+import runpy
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ from helpers import (
 )
 from reference import Reference
 
-from tf_generic_adam import GenericAdam
+from tf_generic_adam import GenericAdam, _backend
 from tf_generic_adam.schedules import InversePowerDecay, PowerBeta
 
 
@@ -37,8 +38,7 @@ def expected(count, **options):
     return reference
 
 
-MODES = [{}, {"run_eagerly": True}, {"steps_per_execution": 4}]
-MODES += [] if BACKEND == "torch" else [{"jit_compile": True}]
+MODES = [{}, {"run_eagerly": True}, {"steps_per_execution": 4}, {"jit_compile": True}]
 EVERYTHING = dict(
     weight_decay=0.1,
     global_clipnorm=0.3,
@@ -217,3 +217,10 @@ x = keras.Variable([1.0])
 tf_generic_adam.GenericAdam(0.5).apply([[1.0]], [x])
 print(round(float(x.numpy()[0]), 4))"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0.5\n"
+
+
+@pytest.mark.parametrize("backend", ["mlx", "openvino", "paddle"])
+def test_another_backend_is_refused_by_name(backend, monkeypatch):
+    monkeypatch.setattr(keras.backend, "backend", lambda: backend)
+    with pytest.raises(ImportError, match=f"'tensorflow', 'jax' and 'torch'.*'{backend}'"):
+        runpy.run_path(_backend.__file__)

@@ -41,3 +41,35 @@ for state_dtype, slots, tolerance in ((None, 2, 1e-6), ("int8", 1, 1e-3)):
 @pytest.mark.skipif(BACKEND != "jax", reason="model parallelism in one process needs JAX")
 def test_model_parallel_equals_one_device():
     subprocess.run([sys.executable, "-c", PROGRAM], check=True)
+
+
+EXPLICIT_AXES = """
+import jax
+jax.config.update("jax_num_cpu_devices", 2)
+import keras, numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from tf_generic_adam import GenericAdam
+
+mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,))
+specs = [PartitionSpec(None, "model"), PartitionSpec(), PartitionSpec("model")]
+shardings = [NamedSharding(mesh, spec) for spec in specs]
+shapes, calls = [(8, 8), (8,), (256, 256)], 2
+everything = dict(state_dtype="int8", global_clipnorm=1.0, weight_decay=0.1, use_ema=True)
+for options in ({}, everything | dict(gradient_accumulation_steps=calls)):
+    for wrap in (lambda function: function, jax.jit):
+        ones = [jax.device_put(np.ones(n, "f"), s) for n, s in zip(shapes, shardings)]
+        weights, optimizer = [keras.Variable(x * 0) for x in ones], GenericAdam(0.1, **options)
+        optimizer.build(weights)
+        step = wrap(optimizer.stateless_apply)
+        values, state = ([v.value for v in each] for each in (weights, optimizer.variables))
+        for _ in range(calls if options else 1):
+            values, state = step(state, ones, values)
+        for value, one in zip(values, ones):
+            np.testing.assert_allclose(value, -0.1, rtol=1e-4)
+            assert value.sharding.is_equivalent_to(one.sharding, one.ndim), value.sharding
+"""
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="about JAX's own meshes")
+def test_weights_over_explicit_axes_keep_their_sharding():
+    subprocess.run([sys.executable, "-c", EXPLICIT_AXES], check=True)

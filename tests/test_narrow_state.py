@@ -12,7 +12,7 @@ from helpers import (
     variables,
 )
 from reference import Reference
-from scenarios import SHAPES, Scenario
+from scenarios import Scenario
 
 from tf_generic_adam import GenericAdam
 
@@ -82,7 +82,7 @@ def test_any_options_stay_near_the_reference(seed, state_dtype, error):
     start = np.concatenate([x.ravel() for x in start])
     for call in range(12):
         gradients = scenario.gradients(call)
-        step([native(g, shape) for g, shape in zip(gradients, SHAPES)])
+        step([native(g, shape) for g, shape in zip(gradients, scenario.shapes)])
         scenario.reference.apply(gradients)
     ours = np.concatenate([value(w).ravel() for w in scenario.weights])
     exact = np.concatenate([x.ravel() for x in scenario.reference.x])
@@ -94,3 +94,11 @@ def test_the_first_step_is_exact(state_dtype):
     weights = variables([np.zeros(3)])
     apply(GenericAdam(0.1, state_dtype=state_dtype), [[1e20, -1.0, 0.0]], weights)
     assert_close(weights, [[-0.1, 0.1, 0.0]])
+
+
+@each_dtype
+def test_scalars_and_empty_variables(state_dtype):
+    shapes = [(), (200, 200), (5, 0), (0,)]
+    weights = variables(map(np.zeros, shapes))
+    apply(GenericAdam(0.1, state_dtype=state_dtype), [*map(np.ones, shapes)], weights)
+    assert_close(weights, [np.full(shape, -0.1) for shape in shapes])

@@ -1,8 +1,15 @@
 """Any combination of options equals the reference."""
 
 import pytest
-from helpers import assert_close, compiled_apply, ignore_missing_gradients, native
-from scenarios import SHAPES, Scenario
+from helpers import (
+    BACKEND,
+    assert_close,
+    compiled_apply,
+    ignore_missing_gradients,
+    native,
+    tensorflow_only,
+)
+from scenarios import Scenario
 
 pytestmark = ignore_missing_gradients
 
@@ -12,7 +19,7 @@ def check(scenario, compiled, tolerance):
     step = compiled_apply(optimizer, weights) if compiled else lambda g: optimizer.apply(g, weights)
     for call in range(12):
         gradients = scenario.gradients(call)
-        step([native(g, shape, scenario.dtype) for g, shape in zip(gradients, SHAPES)])
+        step([native(g, shape, scenario.dtype) for g, shape in zip(gradients, scenario.shapes)])
         reference.apply(gradients)
         assert_close(weights, reference.x, tolerance)
     assert int(optimizer.iterations) == reference.t
@@ -21,11 +28,30 @@ def check(scenario, compiled, tolerance):
     assert_close(weights, reference.average if optimizer.use_ema else reference.x, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_float32(seed):
     check(Scenario(seed), compiled=seed % 2, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
+@tensorflow_only
+@pytest.mark.parametrize("seed", range(12, 16))
+def test_on_many_cores(seed, monkeypatch):
+    """There a large variable is not tiled."""
+    monkeypatch.setattr("tensorflow.config.threading.get_intra_op_parallelism_threads", lambda: 64)
+    check(Scenario(seed, jit_compile="auto"), compiled=seed % 2, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(16, 22))
+def test_on_the_paths_of_a_gpu(seed, as_on_a_gpu):
+    check(Scenario(seed), compiled=seed % 3, tolerance=1e-5)
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="the other backends compile by default")
+@pytest.mark.parametrize("seed", [0, 13])
+def test_under_torch_compile(seed):
+    check(Scenario(seed, jit_compile=True), compiled=False, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_float64(seed, float64):
     check(Scenario(seed, "float64"), compiled=seed % 2, tolerance=1e-9)

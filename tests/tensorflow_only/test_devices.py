@@ -12,6 +12,7 @@ from keras.optimizers.schedules import CosineDecay
 from tensorflow.python.framework import kernels
 
 from tf_generic_adam import GenericAdam
+from tf_generic_adam._compat import xla
 from tf_generic_adam.schedules import GeometricBeta, InversePowerDecay, PowerBeta
 
 SHAPES = [(2**16, 2), (2**15,), (5, 3), (3,)]
@@ -65,25 +66,75 @@ def kernels_of(op):
     return kernels.get_registered_kernels_for_op(op).kernel
 
 
-def has_kernel(node, devices):
-    return any(
-        kernel.device_type in devices
-        and all(
+def kernel_for(node, devices):
+    def fits(kernel):
+        return kernel.device_type in devices and all(
             node.attr[rule.name].type in rule.allowed_values.list.type
             for rule in kernel.constraint
             if node.attr[rule.name].HasField("type")
         )
-        for kernel in kernels_of(node.op)
-    )
+
+    return next(filter(fits, kernels_of(node.op)), None)
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """Takes the paths of a GPU, with the variables on the CPU."""
-    monkeypatch.setattr("tf_generic_adam._backend.BackendRuntime.is_on_cpu", lambda *_: False)
+def in_host_memory(op, arguments):
+    """For each of an operation's inputs or outputs, whether a GPU's host would hold it."""
+    kernel, flags = kernel_for(op.node_def, ("GPU",)) or kernel_for(op.node_def, ("DEFAULT",)), []
+    for argument in arguments:
+        count = op.get_attr(argument.number_attr) if argument.number_attr else 1
+        count = len(op.get_attr(argument.type_list_attr)) if argument.type_list_attr else count
+        if op.device.endswith("CPU:0") or op.type in ("Assert", "If", "StatelessIf"):
+            flags += [True] * count
+        else:
+            flags += [kernel is not None and argument.name in kernel.host_memory_arg] * count
+    return flags
 
 
-@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow lists no GPU kernels")
+def copies_to_the_host(graph):
+    """The tensors that the host would wait for, if CPU:1 were a GPU."""
+    on_gpu = {
+        tensor.name
+        for op in graph.get_operations()
+        for tensor, on_host in zip(op.outputs, in_host_memory(op, op.op_def.output_arg))
+        if not on_host and tensor.dtype != tf.resource and op.type != "Const"
+    }
+    return {
+        tensor.name
+        for op in graph.get_operations()
+        for tensor, on_host in zip(op.inputs, in_host_memory(op, op.op_def.input_arg))
+        if on_host and tensor.name in on_gpu
+    }
+
+
+needs_gpu_kernels = pytest.mark.skipif(
+    not tf.test.is_built_with_cuda(), reason="this TensorFlow lists no GPU kernels"
+)
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize("dtype", [tf.int32, tf.int64])
+@pytest.mark.parametrize("options", [{}, OPTIONS[5], OPTIONS[9]], ids=",".join)
+def test_the_host_waits_for_a_tables_ids_alone(options, dtype, as_on_a_gpu):
+    with tf.device("/cpu:1"):
+        weights, optimizer = variables(map(np.zeros, SHAPES[:1])), GenericAdam(**options)
+        optimizer.build(weights)
+
+    def step(ids, values):
+        optimizer.apply([tf.IndexedSlices(values, ids)], weights)
+
+    specs = tf.TensorSpec([None], dtype), tf.TensorSpec([None, 2])
+    assert copies_to_the_host(tf.function(step).get_concrete_function(*specs).graph) == {"ids:0"}
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_deterministic_gpu_gets_no_scatter_from_xla(is_deterministic, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(xla, "is_op_determinism_enabled", lambda: is_deterministic)
+    _, graph = trace(OPTIONS[5])
+    compiled = " ".join(node.op for node, is_compiled in operations(graph) if is_compiled)
+    assert ("Scatter" in compiled or "Segment" in compiled) != is_deterministic
+
+
+@needs_gpu_kernels
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: ",".join(options))
 def test_every_operation_and_variable_can_live_on_a_gpu(options, as_on_a_gpu):
     tf.function(lambda: tf.ones(()) + 1, jit_compile=True)()  # Registers XLA's kernels.
@@ -93,7 +144,7 @@ def test_every_operation_and_variable_can_live_on_a_gpu(options, as_on_a_gpu):
         for node, compiled in operations(graph)
         if node.op not in NEED_NO_KERNEL
         and node.attr["dtype"].type != tf.string  # The text of an `Assert`.
-        and not has_kernel(node, ("XLA_GPU_JIT",) if compiled else ("GPU", "DEFAULT"))
+        and not kernel_for(node, ("XLA_GPU_JIT",) if compiled else ("GPU", "DEFAULT"))
     }
     assert not missing
     # An int32 variable would live on the host, out of reach of the model's XLA function.

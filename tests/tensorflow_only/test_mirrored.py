@@ -1,12 +1,14 @@
 """Under `MirroredStrategy`, two replicas equal one device."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close, assert_same, ignore_missing_gradients, native, small_model, train
 from reference import Sparse
-from scenarios import SHAPES, Scenario
+from scenarios import Scenario
 
 from tf_generic_adam import GenericAdam
 
@@ -35,7 +37,7 @@ def test_custom_loop(strategy, seed):
     step = tf.function(step) if seed % 3 else step
     for call in range(9):
         shares = [scenario.gradients(call) for _ in range(2)]
-        tensors = [[native(*pair) for pair in zip(share, SHAPES)] for share in shares]
+        tensors = [[native(*pair) for pair in zip(share, scenario.shapes)] for share in shares]
         step(
             strategy.experimental_distribute_values_from_function(
                 lambda context, tensors=tensors: tensors[context.replica_id_in_sync_group]
@@ -87,7 +89,11 @@ def test_an_overflow_on_either_replica_leaves_the_weights_alone(strategy, overfl
         model.compile(keras.optimizers.LossScaleOptimizer(GenericAdam(0.1), 8.0), "mse")
     before, x, y = model.get_weights(), np.ones((8, 1)), np.zeros((8, 1))
     y[overflowing] = 6e4
-    model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
+    gc.freeze()  # As before forking. It hides the wrapper from the collector's lists.
+    try:
+        model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
+    finally:
+        gc.unfreeze()
     assert_same(model.weights, before)
     model.fit(x, np.full((8, 1), 9.0), batch_size=8, verbose=0)
     assert_close(model.weights, [weight + 0.1 for weight in before])

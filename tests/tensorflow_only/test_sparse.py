@@ -38,6 +38,18 @@ def test_any_number_of_rows(mode, lazy):
         assert_close(weights, reference.x)
 
 
+@pytest.mark.parametrize("shape", [(40_009,), (4001, 10), (1201, 3, 11), (131, 300)], ids=str)
+def test_rows_of_any_width(shape):
+    random = np.random.RandomState(0)
+    start = [random.normal(size=shape)]
+    weights, optimizer, reference = variables(start), GenericAdam(), Reference(start)
+    for indices in ([0, 7, shape[0] - 1], [7, 7, shape[0] - 2]):
+        rows = Sparse(indices, random.normal(size=(3, *shape[1:])))
+        apply(optimizer, [rows], weights)
+        reference.apply([rows])
+    assert_close(weights, reference.x, 1e-6)
+
+
 @pytest.mark.parametrize(
     "dtype, state_dtype", [("float32", "bfloat16"), ("float32", "int8"), ("float16", None)]
 )

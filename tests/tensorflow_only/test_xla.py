@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import re
 
 import keras
@@ -81,14 +82,44 @@ def test_tiles_leave_no_cores_idle(threads, sizes, tiled, monkeypatch):
     """Tiles use one core for a variable, so one that is much of the work is left whole."""
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: threads)
     runtime, weight = BackendRuntime(), tf.Variable(0.0)
-    walks = [runtime.tiling(weight, Workload(size / sum(sizes), False), jit=True) for size in sizes]
+    tilings = [
+        runtime.tiling(weight, Workload(size / sum(sizes), False), jit=True) for size in sizes
+    ]
     expected = [bool(each) and CAN_BE_ONE_KERNEL for each in tiled]
-    assert [walk is tensorflow_tiling.in_tiles for walk in walks] == expected
+    assert [each is tensorflow_tiling.in_tiles for each in tilings] == expected
+
+
+def test_tiles_are_chosen_for_the_cores_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 0)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 4}, raising=False)
+    tiling = BackendRuntime().tiling(tf.Variable(0.0), Workload(1.0, False), jit=True)
+    assert (tiling is tensorflow_tiling.in_tiles) == CAN_BE_ONE_KERNEL
+
+
+@pytest.mark.parametrize("jit_compile", [True, False])
+def test_check_numerics_finds_bad_gradients_and_nothing_else(jit_compile):
+    def new_model():
+        model = keras.Sequential([keras.Input((4,)), *map(keras.layers.Dense, (8211, 4))])
+        options = dict(beta_1=0.0, epsilon=0.0, state_dtype="int8", jit_compile=jit_compile)
+        model.compile(GenericAdam(**options), "mse")
+        return model
+
+    checked = new_model()
+    tf.debugging.enable_check_numerics()
+    try:
+        train(checked, 2)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Detected Infinity or NaN"):
+            checked.train_on_batch(np.full((8, 4), np.nan), np.ones((8, 4)))
+    finally:
+        tf.debugging.disable_check_numerics()
+    train(later := new_model(), 2)
+    assert int(later.optimizer.iterations) == 2
 
 
 @pytest.mark.parametrize("way", ["whole", "tiles without the hint"])
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
-def test_every_walk_gives_the_same(way, state_dtype, monkeypatch):
+def test_every_tiling_gives_the_same(way, state_dtype, monkeypatch):
     def run():
         weights, optimizer = variables([np.ones((181, 191))]), GenericAdam(state_dtype=state_dtype)
         for seed in range(2):

@@ -24,31 +24,34 @@ VECTOR_VALUES = 16
 def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
     """Applies `function` to a few hundred values at a time, on one core. It needs XLA."""
     whole = entries_of(arrays)[0].shape
-    # A mask is for whole rows.
-    shape = [-1] if operands.mask is None else [-1, *whole[1:]]
-    arrays = map_record(lambda x: tf.reshape(x, shape), arrays)
-    operands = map_record(lambda x: tf.reshape(x, shape) if x.shape == whole else x, operands)
-    length = whole.num_elements() // math.prod(shape[1:])
-    height = _height(length, min(length, math.ceil(TILE_VALUES / math.prod(shape[1:]))))
+    # A tile holds whole rows of a mask that has one entry for each row.
+    width = 1 if operands.mask is None else math.prod(whole) // math.prod(operands.mask.shape)
+    length = math.prod(whole) // width
+    height = _height(length, width)
+    arrays, operands = (map_record(_flattened, each) for each in (arrays, operands))
 
-    def tile(turn: Tensor) -> tuple[Tensor, Operands]:
+    def tile(turn: Tensor | int) -> tuple[Tensor, Operands]:
         # The last tile overlaps the one before, whose rows it must leave as they are.
-        start = tf.minimum(turn * height, length - height)
-        own = map_record(lambda x: _cut(x, start, height) if x.shape.rank else x, operands)
+        row = tf.minimum(turn * height, length - height)
+        mask = None if operands.mask is None else _cut(operands.mask, row, height)
         if length % height:
-            is_new = tf.range(height) >= turn * height - start
-            is_new = tf.reshape(is_new, [height] + [1] * len(shape[1:]))
-            own = own._replace(mask=is_new if own.mask is None else is_new & own.mask)
-        return start, own._replace(first_row=start)
+            is_new = tf.range(height) >= turn * height - row
+            mask = is_new if mask is None else is_new & mask
+        if mask is not None and min(height, width) > 1:
+            mask = _flattened(tf.broadcast_to(mask[:, None], [height, width]))
+        gradient, start = operands.gradient, row * width
+        if gradient is not None and gradient.shape.rank:
+            gradient = _cut(gradient, start, height * width)
+        return start, Operands(gradient, mask, first_row=start)
 
-    results = _loop(function, arrays, tile, math.ceil(length / height), height)
+    results = _loop(function, arrays, tile, math.ceil(length / height), height * width)
     return map_record(lambda x: tf.reshape(x, whole), results)
 
 
 def row_by_row(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
     """Applies `function` to each of `operands.rows` in turn. It is quick only as one kernel."""
 
-    def row(turn: Tensor) -> tuple[Tensor, Operands]:
+    def row(turn: Tensor | int) -> tuple[Tensor, Operands]:
         own = map_record(lambda x: _cut(x, turn, 1), operands)
         return tf.maximum(present(own.rows)[0], 0), own
 
@@ -69,16 +72,23 @@ def gathered_rows(function: Elementwise[Record], arrays: Record, operands: Opera
     )
 
 
-def _height(length: int, ideal: int) -> int:
-    """Near `ideal`, and if possible a divisor of `length`, which spares the last tile's mask."""
-    divisors = [n for n in range(math.ceil(ideal / 4), 4 * ideal) if length % n == 0]
-    return min(divisors, key=lambda n: (n % VECTOR_VALUES > 0, abs(n - ideal)), default=ideal)
+def _flattened(x: Tensor) -> Tensor:
+    return tf.reshape(x, [-1]) if x.shape.rank else x
+
+
+def _height(length: int, width: int) -> int:
+    """The rows in a tile. Whole vectors matter most, and then that no last tile needs a mask."""
+    if width >= TILE_VALUES:
+        return 1
+    ideal = min(length, math.ceil(TILE_VALUES / width))
+    heights = range(math.ceil(ideal / 4), min(length, 4 * ideal) + 1)
+    return min(heights, key=lambda n: (n * width % VECTOR_VALUES, length % n > 0, abs(n - ideal)))
 
 
 def _loop(
     function: Elementwise[Record],
     arrays: Record,
-    tile: Callable[[Tensor], tuple[Tensor, Operands]],
+    tile: Callable[[Tensor | int], tuple[Tensor, Operands]],
     tiles: Tensor | int,
     height: int,
 ) -> Record:
@@ -90,20 +100,28 @@ def _loop(
         new = _refilled(late, pending)
         return map_record(lambda x, y: x if y is None else _paste(x, start, y), whole, new)
 
+    def mask_of(i: Tensor | int) -> list[Tensor]:
+        return entries_of((tile(i)[1].mask,))
+
     # XLA copies a whole array in each turn unless it can tell that all reads come before the
     # write. So what `function` does not write itself is written at the start of the next turn.
-    def turn(i: Tensor, values: list[Tensor], start: Tensor, pending: list[Tensor]) -> Any:
+    # A mask is made one turn early. Otherwise XLA would look it up value by value.
+    def turn(
+        i: Tensor, values: list[Tensor], start: Tensor, pending: list[Tensor], mask: list[Tensor]
+    ) -> Any:
         whole = pasted(_refilled(arrays, values), start, pending)
         start, operands = tile(i)
         writers = map_record(lambda x: _Writer(x, start), whole)
-        new = function(_tile_of(whole, start, height), operands._replace(write=writers))
+        operands = operands._replace(write=writers, mask=next(iter(mask), None))
+        new = function(_tile_of(whole, start, height), operands)
         values = [writer.array for writer in entries_of(writers)]
-        return i + 1, values, start, entries_of(map_record(lambda _, x: x, late, new))
+        pending = entries_of(map_record(lambda _, x: x, late, new))
+        return i + 1, values, start, pending, mask_of(i + 1)
 
     def loop(values: list[Tensor]) -> list[Tensor]:
         unchanged = map_record(lambda _, x: _cut(x, 0, height), late, _refilled(arrays, values))
-        first = (0, values, 0, entries_of(unchanged))
-        _, values, start, pending = tf.while_loop(lambda i, *_: i < tiles, turn, first)
+        first = (0, values, 0, entries_of(unchanged), mask_of(0))
+        _, values, start, pending, _ = tf.while_loop(lambda i, *_: i < tiles, turn, first)
         return entries_of(pasted(_refilled(arrays, values), start, pending))
 
     return _refilled(arrays, as_one_kernel(loop, entries_of(arrays)))

@@ -106,12 +106,10 @@ class KernelRunner(NamedTuple):
             return False
         if not self.runtime.can_scatter(self.first_weight(block)):
             return False
-        count = rows.indices.shape[0]
-        if self.settings.lazy:
-            # Row by row, a value costs about 4 times as much as in a dense update.
-            return count is None or bool(count * 4 < block.shape[0])
-        # And about 16 times what making the gradient dense adds.
-        return bool((USUAL_ROWS if count is None else count) * 16 < block.shape[0])
+        if (count := rows.indices.shape[0]) is None:
+            return self.settings.lazy or block.shape[0] > USUAL_ROWS * 4
+        # Row by row, a value costs about 4 times as much as in a dense update.
+        return bool(block.shape[0] > count * 4)
 
     def _tiling(self, kernel: Kernel, block: Block, operands: Operands, jit: bool) -> Tiling:
         weight = self.first_weight(block)
