@@ -53,6 +53,8 @@ class Arrays:
 
     # Whether operations are being compiled together, and not run one at a time.
     is_fusing: Callable[[], bool] = lambda: True
+    # The same tensor, which XLA must compute before whatever uses it.
+    barrier: Unary = lambda x: x
     # Whether a kernel may branch on this tensor's values, which a GPU would have to send back.
     may_branch_on: Callable[[Tensor], bool] = lambda x: False
     # Calls one of two functions: (condition, if true, if false).

@@ -27,6 +27,7 @@ ARRAYS = dataclasses.replace(
         jnp, lambda: str(jax.dtypes.canonicalize_dtype("float64")), jax.ops.segment_sum
     ),
     cond=_cond,
+    barrier=jax.lax.optimization_barrier,
 )
 _jit = functools.cache(jax.jit)
 

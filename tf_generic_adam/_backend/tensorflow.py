@@ -74,6 +74,7 @@ ARRAYS: Arrays = Arrays(
     is_fusing=xla.is_tracing_for_xla,
     may_branch_on=lambda x: not xla.is_tracing_for_xla(),
     cond=tf.cond,
+    barrier=lambda x: tf.ensure_shape(xla.optimization_barrier(x)[0], x.shape),
     cast=_cast,
     bitcast=tf.bitcast,
     reshape=tf.reshape,

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python.xla import dynamic_slice
+from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, optimization_barrier
 from tensorflow.python.eager.context import context
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from tf_generic_adam._compat.versions import at_least
 
-__all__ = ["dynamic_slice", "is_op_determinism_enabled"]
+__all__ = ["dynamic_slice", "is_op_determinism_enabled", "optimization_barrier"]
 
 CAN_BE_ONE_KERNEL = at_least(tf.__version__, 2, 21)
 # A serialised xla.FrontendAttributes: compile this call as one kernel, and do not inline it.

@@ -28,6 +28,8 @@ class KernelRunner(NamedTuple):
     slot_variables: SlotVariables
     settings: Settings
     runtime: Runtime
+    # Whether the update runs inside the conditional of a `LossScaleOptimizer`.
+    is_loss_scaled: bool
 
     def first_weight(self, block: Block) -> Variable:
         """The variable whose device the block lives on."""
@@ -74,7 +76,8 @@ class KernelRunner(NamedTuple):
                 self._run_on_pack(kernel, block, slots, operands, args)
                 return
             jit, owner = self.is_compiled(block), xp.cast(block.owner, xp.index_dtype)
-            function = _on_block(kernel, self._tiling(kernel, block, operands, jit))
+            tiling = self._tiling(kernel, block, operands, jit)
+            function = _on_block(kernel, tiling, self._keeps_apart(block))
             flat = operands.rows is None and operands.mask is None
             self.runtime.run(function, slots, operands, args, owner, jit=jit, flat=flat)
 
@@ -90,10 +93,20 @@ class KernelRunner(NamedTuple):
             lambda x: self._joined(pack, runtime.read_all(x)) if isinstance(x, list) else x,
             slots._replace(weights=None) if only_adds else slots,
         )
-        function, jit = _on_block(kernel, at_once), self.is_compiled(pack)
+        function, jit = _on_block(kernel, at_once, False), self.is_compiled(pack)
         results = runtime.run(function, joined, operands, args, None, jit=jit, flat=False)
         write = runtime.add_all if only_adds else runtime.write_all
         map_record(lambda x, own: write(own, list(packing.split(pack, x))), results, slots)
+
+    def _keeps_apart(self, block: Block) -> bool:
+        """Whether the kernel gets its numbers through a barrier.
+
+        In a whole training step on a GPU, XLA would merge the kernels that read the same vector of
+        numbers, and hold their gradients until the last is ready. A `LossScaleOptimizer` holds
+        them anyway, and a barrier would make XLA keep its conditional.
+        """
+        on_cpu = self.runtime.is_on_cpu(self.first_weight(block))
+        return xp.is_fusing() and not (on_cpu or self.is_loss_scaled)
 
     def _joined(self, block: Block, tensors: Sequence[Tensor]) -> Tensor:
         if not block.is_pack:
@@ -124,7 +137,7 @@ class KernelRunner(NamedTuple):
 
 
 @functools.cache
-def _on_block(kernel: Kernel, tiling: Tiling) -> Callable[..., Slots[Any]]:
+def _on_block(kernel: Kernel, tiling: Tiling, with_barrier: bool) -> Callable[..., Slots[Any]]:
     """The function to compile. Blocks can share it, since `owner`, their position, is a tensor."""
 
     def on_block(
@@ -135,7 +148,8 @@ def _on_block(kernel: Kernel, tiling: Tiling) -> Callable[..., Slots[Any]]:
         def own(number: Tensor) -> Tensor:
             if owner is not None and len(number.shape):
                 number = xp.take(number, owner)
-            return xp.cast(number, dtype) if "float" in dtype_of(number) else number
+            number = xp.cast(number, dtype) if "float" in dtype_of(number) else number
+            return xp.barrier(number) if with_barrier else number
 
         own_args = args.map(own)
         return tiling(lambda tile, with_tile: kernel(tile, with_tile, own_args), slots, operands)

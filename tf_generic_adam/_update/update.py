@@ -48,7 +48,7 @@ class Update:
         self.state, self.runtime = state, runtime
         self.slot_variables = present(state.slot_variables)
         self.options, self.settings = state.options, state.options.settings
-        self.runner = KernelRunner(self.slot_variables, self.settings, runtime)
+        self.runner = KernelRunner(self.slot_variables, self.settings, runtime, is_loss_scaled)
         self._is_loss_scaled = is_loss_scaled
         # That wrapper looks for overflow on the first replica only.
         may_overflow = is_loss_scaled and runtime.replicas() > 1
