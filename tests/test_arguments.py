@@ -9,6 +9,7 @@ from helpers import apply, assert_same, tensorflow_only, value, variables
 from keras.optimizers.schedules import PiecewiseConstantDecay, PolynomialDecay
 
 from tf_generic_adam import GenericAdam, presets
+from tf_generic_adam._options import settings
 from tf_generic_adam.schedules import BetaSchedule, GeometricBeta, InversePowerDecay, PowerBeta
 
 BAD = {
@@ -142,6 +143,10 @@ def test_a_users_beta_schedule_is_checked_as_it_runs():
     with pytest.raises(Exception, match="`beta_1` has left"):
         apply(optimizer, [1.0], weights)
     assert_same(weights + optimizer.variables, before)
+
+
+def test_editors_see_every_setting_as_an_attribute():
+    assert {"learning_rate", *GenericAdam.__annotations__} == set(settings.NAMES)
 
 
 def test_from_config_leaves_the_config_alone():

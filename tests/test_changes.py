@@ -193,6 +193,16 @@ def test_an_exclusion_is_searched_in_names_and_then_in_paths():
     assert [value(w).mean() for w in model.weights] == [0.5, 1, 1, 1]
 
 
+def test_an_exclusion_that_matches_nothing_warns_once(tmp_path):
+    model = small_model(GenericAdam(weight_decay=0.5))
+    model.optimizer.exclude_from_weight_decay(var_names=["bias", "LayerNorm"])
+    with one_warning(r"was given \['LayerNorm'\], which no"):
+        model.optimizer.build(model.trainable_variables)
+    with no_warnings():
+        model.save(tmp_path / "model.keras")
+        assert keras.models.load_model(tmp_path / "model.keras").optimizer.built
+
+
 class Overshoots(BetaSchedule):
     def complement(self, step):
         return 0.25 - keras.ops.cast(step, "float32") / 8

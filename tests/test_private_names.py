@@ -1,10 +1,12 @@
 """Fails by name when Keras or TensorFlow changes something private that the optimizer needs."""
 
 import keras
+import numpy as np
 import pytest
-from helpers import small_model, tensorflow_only, variables
+from helpers import BACKEND, apply, small_model, tensorflow_only, variables
 
 from tf_generic_adam._compat import optimizer as compat
+from tf_generic_adam._compat.checkpoint import CheckpointArrays
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,43 @@ def test_a_models_optimizer_is_recognised_and_loaded_after_the_layers(tmp_path):
     fresh.load_weights(tmp_path / "model.weights.h5")
     ((path, kernel),) = seen
     assert path == "optimizer" and (kernel == model.get_weights()[0]).all()
+
+
+def test_an_optimizer_finds_the_loss_scaler_that_updates_or_loads_it(tmp_path):
+    seen = []
+
+    class Spy(keras.optimizers.SGD):
+        def apply(self, *args, **kwargs):
+            seen.append(compat.calling_loss_scaler(self))
+
+        def load_own_variables(self, store):
+            seen.append(compat.calling_loss_scaler(self))
+
+    wrapper = keras.optimizers.LossScaleOptimizer(Spy())
+    model = small_model(wrapper)
+    wrapper.build(model.trainable_variables)
+    model.save_weights(tmp_path / "model.weights.h5")
+    model.load_weights(tmp_path / "model.weights.h5")
+    assert seen == [wrapper], "Keras has changed `_load_state`: update `_compat`"
+    if BACKEND == "tensorflow":  # Only there can several replicas overflow.
+        apply(wrapper, [np.ones(w.shape) for w in model.weights], model.weights)
+        assert seen == [wrapper] * 2, "Keras has renamed `_stateful_handle_finite_grads`"
+    assert compat.calling_loss_scaler(wrapper.inner_optimizer) is None
+
+
+@tensorflow_only
+def test_a_restore_defers_the_children_that_it_does_not_find(tmp_path):
+    import tensorflow as tf
+
+    path = tf.train.Checkpoint(x=tf.Variable(3.0)).write(str(tmp_path / "x"))
+    empty = tf.train.Checkpoint()
+    status = empty.read(path)
+    (position,) = empty._deferred_dependencies["x"]
+    assert CheckpointArrays({"x": position})["x"] == 3
+    position.bind_object(child := tf.Module())
+    child._maybe_initialize_trackable()
+    child._update_uid = position.checkpoint.restore_uid
+    status.assert_consumed()
 
 
 @tensorflow_only

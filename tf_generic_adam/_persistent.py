@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tf_generic_adam._serialization import files
-from tf_generic_adam._serialization.matching import Source
+from tf_generic_adam._serialization import reading
+from tf_generic_adam._serialization.matching import LoadKind
 
 
 def _rebuild(cls: Any, config: dict[str, Any], state: bytes) -> object:
     optimizer = cls.from_config(config)
-    files.load_bytes(optimizer._state, state, Source.COPY)
+    optimizer._restorer.load(reading.open_archive(state), LoadKind.COPY)
     return optimizer

@@ -50,9 +50,9 @@ def _step_sizes(state: OptimizerState, rate: float) -> dict[str, float]:
     least, greatest, total, count = math.inf, -math.inf, 0.0, 0
     for position, factor in enumerate(state.options.selection.rate_factors):
         assert state.slot_variables is not None
-        _, root, max_root = state.slot_variables.moments(position)
-        if root is None:
+        if state.slot_variables.layout.weights[position].is_overwritten:
             continue
+        _, root, max_root = state.slot_variables.moments(position)
         values = to_array(root if max_root is None else max_root)
         sizes = rate * factor / values[values > 0].astype("float64")
         least, greatest = sizes.min(initial=least), sizes.max(initial=greatest)

@@ -15,8 +15,10 @@ from tf_generic_adam._compat import checkpoint
 from tf_generic_adam._compat import optimizer as compat
 from tf_generic_adam._options import settings
 from tf_generic_adam._options.options import Options, refuse_foreign_name
-from tf_generic_adam._serialization import files, stock, version_1
-from tf_generic_adam._serialization.matching import Source
+from tf_generic_adam._serialization import saving, stock, version_1, weight_lists
+from tf_generic_adam._serialization.checkpoint import CheckpointContent
+from tf_generic_adam._serialization.matching import LoadKind
+from tf_generic_adam._serialization.restore import Restorer
 from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slot_variables import SlotVariables, VariableMaker
 from tf_generic_adam._types import Gradient, Tensor, Variable
@@ -26,7 +28,7 @@ from tf_generic_adam._variables import is_overwritten, path_of, to_array, workin
 
 
 @keras.saving.register_keras_serializable("tf_generic_adam")
-@checkpoint.checkpointed_through(lambda optimizer: optimizer._checkpoint_entries)
+@checkpoint.checkpointed_through(lambda optimizer: optimizer._checkpoint_children)
 class GenericAdam(keras.optimizers.Optimizer):
     """Kingma and Ba's Adam, with schedules for its betas and an update compiled by XLA.
 
@@ -73,6 +75,31 @@ class GenericAdam(keras.optimizers.Optimizer):
         gradient_accumulation_steps: Average the gradients of so many calls for one update.
         name: The start of the paths of the optimizer's variables.
     """
+
+    # Each setting is also an attribute. These lines are for editors and type checkers: the
+    # properties are made at the end of this file.
+    beta_1: float | LearningRateSchedule
+    beta_2: float | LearningRateSchedule
+    epsilon: float
+    amsgrad: bool
+    bias_correction: bool
+    initial_accumulator_value: float
+    nesterov: bool
+    maximize: bool
+    jit_compile: bool | str
+    lazy: bool
+    state_dtype: str | None
+    skip_nonfinite: bool
+    learning_rate_multipliers: Mapping[str, float] | None
+    weight_decay: float | LearningRateSchedule | None
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | None
+    gradient_accumulation_steps: int | None
 
     def __init__(
         self,
@@ -122,7 +149,8 @@ class GenericAdam(keras.optimizers.Optimizer):
             self._state = OptimizerState(
                 self.name, options, runtime, new_variable, super().variables[0]
             )
-        self._checkpoint_entries = checkpoint.Entries(files.CheckpointContent(self._state))
+        self._restorer = Restorer(self._state)
+        self._checkpoint_children = checkpoint.Children(CheckpointContent(self._restorer))
         self._has_checked_lazy = False
         compat.set_rate_source(self, options.rate_source)
 
@@ -141,7 +169,8 @@ class GenericAdam(keras.optimizers.Optimizer):
         state, weights = optimizer._state, compat.weights_of(stock_optimizer)
         excluded = [not compat.decays(stock_optimizer, weight) for weight in weights]
         state.options.selection.exclude_by_position(weights, excluded)
-        state.restore(stock.state_of(stock_optimizer, state.options.settings), Source.COPY)
+        saved = stock.state_of(stock_optimizer, state.options.settings)
+        optimizer._restorer.restore(saved, LoadKind.COPY)
         return optimizer
 
     # Updating
@@ -236,7 +265,7 @@ class GenericAdam(keras.optimizers.Optimizer):
         with state.runtime.outside_trace():
             for variable in variables:
                 state.runtime.check_placement(variable)
-            slot_variables = state.build(variables)
+            slot_variables = self._restorer.build(variables)
         use_ema = state.options.settings.use_ema
         compat.show_variables(
             self, slot_variables.weights, slot_variables.averages if use_ema else None
@@ -254,7 +283,7 @@ class GenericAdam(keras.optimizers.Optimizer):
         >>> float(optimizer.learning_rate.numpy())
         0.5
         """
-        self._state.reset()
+        self._restorer.reset()
 
     def moments(self, variable: Variable) -> tuple[Tensor, Tensor]:
         """m and v, as tensors of the variable's shape, however they are stored.
@@ -284,7 +313,7 @@ class GenericAdam(keras.optimizers.Optimizer):
     @property
     def variables(self) -> list[Variable]:
         """The counters, the assigned numbers and the slots. Small variables share theirs."""
-        return self._state.variables
+        return self._state.variables + self._restorer.variables
 
     def get_weights(self) -> list[np.ndarray]:
         """The values of `variables`, as `set_weights` takes them."""
@@ -294,21 +323,22 @@ class GenericAdam(keras.optimizers.Optimizer):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Sets the state to another `GenericAdam`'s `get_weights()`, or raises."""
-        files.load_list(self._state, weights)
+        weight_lists.load_list(self._restorer, weights)
 
     def save_own_variables(self, store: compat.Store) -> None:
-        self._state.snapshot().write(store)
+        saving.snapshot(self._restorer).write(store)
 
     def load_own_variables(self, store: compat.Store) -> None:
         if len(store.keys()):
             # Keras loads a model's own optimizer after its layers.
             is_last = compat.path_in_file(store).split("/")[0] == "optimizer"
-            source = Source.MODEL_FILE if is_last else Source.WEIGHTS_FILE
-            if files.load(self._state, store, source) == 1:
+            kind = LoadKind.WEIGHTS_FILE_AFTER_LAYERS if is_last else LoadKind.WEIGHTS_FILE
+            if self._restorer.load(store, kind):
                 version_1.restore_loss_scale(self, store)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _persistent._rebuild, (type(self), self._arguments(), files.to_bytes(self._state))
+        state = saving.to_archive(saving.snapshot(self._restorer))
+        return _persistent._rebuild, (type(self), self._arguments(), state)
 
     def _position(self, variable: Variable) -> int:
         if (key := self._state.runtime.key(variable)) not in self._state.positions:

@@ -1,87 +1,141 @@
 """The private names by which `tf.train.Checkpoint` saves and restores the optimizer.
 
-TensorFlow would assign each attribute that it finds by name. It is shown `Entry` objects instead,
-which it reads one at a time, so the optimizer can look at a state before taking it.
+TensorFlow would assign each of the optimizer's variables by name, before the optimizer could
+decide whether it wants them. So in their place it is shown one child for the header and one for
+each array. When it restores, it is given only the header's child, and sets the arrays aside as
+"deferred". On receiving the header, the optimizer reads those that it wants, one at a time.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
-from tf_generic_adam._types import Tensor, Variable
+import numpy as np
 
-# All our entries begin with this name.
-_PREFIX = "generic_adam"
-# Only a stock Keras optimizer writes this one.
-_STOCK_ENTRY = "_iterations"
+from tf_generic_adam._types import Tensor
+
+# The name of the header's child, and what the names of the arrays' children begin with.
+_HEADER, _ARRAY_PREFIX = "generic_adam", "generic_adam."
+# Only a stock Keras optimizer has this child.
+_STOCK_CHILD = "_iterations"
 
 Class = TypeVar("Class", bound=type)
 
 
+class CheckpointArrays(Mapping[str, np.ndarray]):
+    """The optimizer's arrays in a checkpoint, by their keys. Each is read when it is asked for."""
+
+    def __init__(self, positions: Mapping[str, Any]) -> None:
+        """Takes TensorFlow's `CheckpointPosition` of each."""
+        self._positions = positions
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        name = self._positions[key].object_proto.attributes[0].checkpoint_key
+        return np.asarray(self._reader.get_tensor(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @functools.cached_property
+    def _reader(self) -> Any:
+        import tensorflow as tf
+
+        position = next(iter(self._positions.values()))
+        return tf.train.load_checkpoint(position.checkpoint.save_path_string)
+
+
 class Content(Protocol):
-    """The entries of a checkpoint. The first, the header, has the key ""."""
+    """What an optimizer puts into a checkpoint, and how it takes it back."""
 
-    def checkpoint_keys(self) -> list[str]: ...
+    def array_keys(self) -> list[str]: ...
 
-    def checkpoint_value(self, key: str) -> Tensor: ...
+    def header(self) -> bytes: ...
 
-    def restore_entry(self, key: str, value: Any) -> None: ...
+    def array(self, key: str) -> Tensor | np.ndarray: ...
+
+    def restore(self, header: bytes, arrays: CheckpointArrays) -> bool: ...
 
     def found_other_optimizer(self) -> None: ...
 
 
 @functools.cache
-def _entry_class() -> type:
+def _child_class() -> type:
     # Only TensorFlow calls the hooks, so other backends never come here.
     import tensorflow as tf
 
-    class Entry(tf.train.experimental.PythonState):
-        def __init__(self, content: Content, key: str) -> None:
-            self.content, self.key = content, key
+    class Child(tf.train.experimental.PythonState):
+        """One value in a checkpoint."""
 
-        def serialize(self) -> Tensor:
-            return self.content.checkpoint_value(self.key)
+        def __init__(self, value: Callable[[], object]) -> None:
+            self.value = value
+            self.on_restore: Callable[[bytes], None] | None = None
 
-        def deserialize(self, value: Any) -> None:
-            self.content.restore_entry(self.key, value)
+        def serialize(self) -> object:
+            return self.value()
+
+        def deserialize(self, value: bytes) -> None:
+            on_restore, self.on_restore = self.on_restore, None
+            if on_restore:
+                on_restore(value)
 
         def _serialize_to_tensors(self) -> dict[str, Tensor]:
             # The base class takes only strings, which would copy the whole state.
             return {"py_state": tf.convert_to_tensor(self.serialize())}
 
-    return Entry
+    return Child
 
 
-class Entries:
-    """One object for each name, since a restore's status tells them by identity."""
+class Children:
+    """The objects that stand for one optimizer's state in a checkpoint, by their names."""
 
     def __init__(self, content: Content) -> None:
-        self.content = content
-        self._known: dict[str, object] = {}
+        self._content = content
+        # A name always gives the same object, since a restore's status tells them by identity.
+        self._by_name: dict[str, Any] = {}
 
-    def named(self, name: str) -> object | None:
-        prefix, _, key = name.partition(".")
-        if name == _STOCK_ENTRY:
-            self.content.found_other_optimizer()
-        if prefix == _PREFIX and name not in self._known:
-            self._known[name] = _entry_class()(self.content, key)
-        return self._known.get(name)
+    def to_save(self) -> dict[str, Any]:
+        names = [_HEADER, *(_ARRAY_PREFIX + key for key in self._content.array_keys())]
+        return {name: self._named(name) for name in names}
 
-    def all(self) -> dict[str, object]:
-        names = [f"{_PREFIX}.{key}".rstrip(".") for key in self.content.checkpoint_keys()]
-        return {name: self.named(name) for name in names}
+    def to_restore(self, name: str, optimizer: Any) -> object | None:
+        if name == _STOCK_CHILD:
+            self._content.found_other_optimizer()
+        if name != _HEADER:
+            return None
+        child: Any = self._named(name)
+        child.on_restore = functools.partial(self._restore, optimizer._deferred_dependencies)
+        return child
+
+    def _restore(self, deferred: dict[str, list[Any]], header: bytes) -> None:
+        names = [name for name in deferred if name.startswith(_ARRAY_PREFIX)]
+        positions = {name.removeprefix(_ARRAY_PREFIX): deferred.pop(name)[-1] for name in names}
+        # The restore's status is to count them as consumed.
+        for name, position in zip(names, positions.values(), strict=True):
+            position.bind_object(child := self._named(name))
+            child._update_uid = position.checkpoint.restore_uid
+        self._content.restore(header, CheckpointArrays(positions))
+
+    def _named(self, name: str) -> Any:
+        if name not in self._by_name:
+            array = functools.partial(self._content.array, name.removeprefix(_ARRAY_PREFIX))
+            self._by_name[name] = _child_class()(self._content.header if name == _HEADER else array)
+            self._by_name[name]._maybe_initialize_trackable()
+        return self._by_name[name]
 
 
-def checkpointed_through(entries_of: Callable[[Any], Entries]) -> Callable[[Class], Class]:
+def checkpointed_through(children_of: Callable[[Any], Children]) -> Callable[[Class], Class]:
     """A class decorator that gives an optimizer TensorFlow's two hooks."""
 
-    def children(self: Any, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Variable]:
+    def children(self: Any, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         if save_type == "checkpoint":
-            return entries_of(self).all()
+            return children_of(self).to_save()
         return {str(i): variable for i, variable in enumerate(self.variables)}
 
     def child(self: Any, name: str, cached_dependencies: Any = None) -> object | None:
-        return entries_of(self).named(name)
+        return children_of(self).to_restore(name, self)
 
     def decorate(cls: Any) -> Any:
         cls._trackable_children, cls._lookup_dependency = children, child

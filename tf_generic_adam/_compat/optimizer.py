@@ -1,5 +1,6 @@
 """The private names of Keras that the optimizer relies on."""
 
+import inspect
 import traceback
 from collections.abc import Mapping, MutableMapping
 from typing import Any, TypeAlias
@@ -53,16 +54,16 @@ def calling_loss_scaler(optimizer: keras.Optimizer) -> keras.optimizers.LossScal
 
     Keras gives the inner optimizer no reference to its wrapper, so this looks up the call stack.
     """
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name.endswith(("_stateful_handle_finite_grads", "_load_state")):
-            caller = frame.f_locals.get("self", frame.f_locals.get("saveable"))
+            caller: Any = frame.f_locals.get("self", frame.f_locals.get("saveable"))
             is_scaler = isinstance(caller, keras.optimizers.LossScaleOptimizer)
             if is_scaler and caller.inner_optimizer is optimizer:
                 return caller
     return None
 
 
-def layout_arguments(variable: Variable) -> dict[str, Any]:
+def layout_arguments(variable: keras.Variable) -> dict[str, Any]:
     """Arguments that shard a new variable as `keras.distribution` shards `variable`.
 
     Before Keras 3.10, a variable's name alone decides.

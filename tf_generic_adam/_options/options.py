@@ -40,10 +40,12 @@ class Hyperparameters(NamedTuple):
     one_minus_ema_momentum: Tensor
 
 
+# The names of those settings.
 LIVE = tuple(field.removeprefix("one_minus_") for field in Hyperparameters._fields)
 
 
 def to_or_from_stored(name: str, number: float) -> float:
+    """Converts between a setting and its field of `Hyperparameters`, either way."""
     return number if name in Hyperparameters._fields else 1 - number
 
 
@@ -59,6 +61,8 @@ def refuse_foreign_name(
 
 
 class Options:
+    """An optimizer's settings, and the variables that hold the numbers assigned since."""
+
     def __init__(
         self,
         settings: Settings,
@@ -85,14 +89,14 @@ class Options:
         return self.settings.learning_rate if self.rate is None else self.rate
 
     def read(self, runtime: Runtime) -> Hyperparameters:
-        """The live numbers, inside an update. What is not a number now reads as 0."""
+        """The hyperparameters as tensors. One that is a schedule or None reads as 0."""
         numbers = {name: getattr(self.settings, name) for name in LIVE}
         constructed = _stored({n: x for n, x in numbers.items() if isinstance(x, float)})[1]
         flags, assigned = xp.unstack(runtime.read(self.assigned))
         return Hyperparameters(*xp.unstack(xp.where(flags > 0, assigned, precise(constructed))))
 
     def assigned_numbers(self) -> dict[str, float]:
-        """What the variable holds, whoever wrote it."""
+        """The numbers that were assigned since construction, or restored by a state tree."""
         stored = self._runtime.peek(self.assigned)
         if stored is not None:
             expected = _stored(self._last_assigned).astype(stored.dtype)
@@ -172,5 +176,6 @@ class Options:
 
 
 def _stored(numbers: Mapping[str, float]) -> np.ndarray:
+    """The value of `Options.assigned` for these numbers."""
     columns = [(1, to_or_from_stored(n, numbers[n])) if n in numbers else (0, 0) for n in LIVE]
     return np.array(columns, "float64").T

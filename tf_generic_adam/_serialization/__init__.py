@@ -1,1 +1,1 @@
-"""Saving and restoring the state: the file format, the decision to resume, and conversions."""
+"""Saving and loading the optimizer's state. `restore.py` has the order of one load."""

@@ -1,4 +1,4 @@
-"""Whether a saved state belongs to these variables, and which part to which."""
+"""Finds each variable's part of a saved state, or says why the state is for other variables."""
 
 import enum
 import warnings
@@ -6,51 +6,53 @@ from collections.abc import Sequence
 
 from tf_generic_adam._serialization.saved import Header, checksum
 from tf_generic_adam._state.slots import Storage, WeightSpec
-from tf_generic_adam._state.transfer import Origins
+from tf_generic_adam._state.transfer import OldPositions
 from tf_generic_adam._types import Variable
 
 # Keras saves a kernel with these merged into it, and sets them to zero when it loads.
 _LORA_ADAPTERS = ("lora_kernel_a", "lora_kernel_b", "lora_embeddings_a", "lora_embeddings_b")
 
 
-class Source(enum.Enum):
+class LoadKind(enum.Enum):
+    """What a state is loaded from."""
+
     # From another optimizer in memory. If it does not fit, that is an error.
     COPY = enum.auto()
     # The others are files, whose weights must load even if their state does not fit.
     CHECKPOINT = enum.auto()
     WEIGHTS_FILE = enum.auto()
-    # A weights file whose weights have been loaded already, so that they show whose state it is.
-    MODEL_FILE = enum.auto()
+    # The model's weights are loaded already, so their values show whose state it is.
+    WEIGHTS_FILE_AFTER_LAYERS = enum.auto()
 
 
 class Mismatch(Exception):
-    """Says why a state does not fit."""
+    """A saved state does not fit the variables. The message says why."""
 
 
 def match(
-    header: Header, variables: Sequence[Variable], storage: Storage, source: Source
-) -> Origins:
-    """For each variable, the position of its state in the saved one."""
+    header: Header, variables: Sequence[Variable], storage: Storage, kind: LoadKind
+) -> OldPositions:
+    """For each variable, its position in the saved state. Raises `Mismatch`."""
     saved, ours = header.weights or [], [WeightSpec.of(variable) for variable in variables]
-    origins: list[int | None] = list(range(len(ours)))
+    positions: list[int | None] = list(range(len(ours)))
     if len(saved) != len(ours):
         count = f"it is for {len(saved)} trainable variables, not {len(ours)}"
-        found = source is not Source.COPY and _among(saved, variables)
+        found = kind is not LoadKind.COPY and _find_by_values(saved, variables)
         if not found:
             raise Mismatch(count)
-        origins = found
-    pairs = [(i, saved[origin]) for i, origin in enumerate(origins) if origin is not None]
+        positions = found
+    pairs = [(i, saved[position]) for i, position in enumerate(positions) if position is not None]
     for i, theirs in pairs:
-        _check_same_kind(theirs, ours[i], header.storage, storage)
+        _check_fits(theirs, ours[i], header.storage, storage)
 
     reset = [
         i
         for i, theirs in pairs
-        if source in (Source.WEIGHTS_FILE, Source.MODEL_FILE)
+        if kind in (LoadKind.WEIGHTS_FILE, LoadKind.WEIGHTS_FILE_AFTER_LAYERS)
         and variables[i].name in _LORA_ADAPTERS
         and theirs.checksum != checksum(variables[i])
     ]
-    for i, theirs in pairs if source is Source.MODEL_FILE else ():
+    for i, theirs in pairs if kind is LoadKind.WEIGHTS_FILE_AFTER_LAYERS else ():
         is_renamed = theirs.path != ours[i].path and i not in reset
         if is_renamed and theirs.checksum != checksum(variables[i]):
             raise Mismatch(f"it is for the variable '{theirs.path}', not '{ours[i].path}'")
@@ -66,29 +68,31 @@ def match(
             f"The saved optimizer state is for {len(saved)} trainable variables, not {len(ours)}. "
             "Those keep their state, and the others start afresh."
         )
-    return [None if i in reset else origin for i, origin in enumerate(origins)]
+    return [None if i in reset else position for i, position in enumerate(positions)]
 
 
-def _among(saved: list[WeightSpec], variables: Sequence[Variable]) -> list[int | None] | None:
+def _find_by_values(
+    saved: list[WeightSpec], variables: Sequence[Variable]
+) -> list[int | None] | None:
     """Finds every saved variable by its values, as after unfreezing more layers."""
     if len(saved) > len(variables):
         return None
     ours = [(WeightSpec.of(variable), checksum(variable)) for variable in variables]
-    origins: list[int | None] = [None] * len(variables)
-    for origin, theirs in enumerate(saved):
+    positions: list[int | None] = [None] * len(variables)
+    for position, theirs in enumerate(saved):
         same = [
             i
             for i, (spec, values) in enumerate(ours)
-            if (spec.shape, values) == (theirs.shape, theirs.checksum) and origins[i] is None
+            if (spec.shape, values) == (theirs.shape, theirs.checksum) and positions[i] is None
         ]
         same = [i for i in same if ours[i][0].path == theirs.path] or same
         if len(same) != 1:
             return None
-        origins[same[0]] = origin
-    return origins
+        positions[same[0]] = position
+    return positions
 
 
-def _check_same_kind(theirs: WeightSpec, ours: WeightSpec, saved: Storage, now: Storage) -> None:
+def _check_fits(theirs: WeightSpec, ours: WeightSpec, saved: Storage, now: Storage) -> None:
     facts: list[tuple[str, object, object]] = [
         ("the shape ", theirs.shape, ours.shape),
         ("the dtype ", theirs.dtype, ours.dtype),

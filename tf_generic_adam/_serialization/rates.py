@@ -10,6 +10,8 @@ from tf_generic_adam._options.values import Rate, is_schedule
 
 
 class ScheduleRecord(TypedDict):
+    """A schedule in JSON's types."""
+
     class_name: str
     config: dict[str, object]
 
@@ -34,7 +36,10 @@ def record(rate: Rate) -> RateRecord:
 
 
 def same(a: object, b: object) -> bool:
-    """Numbers may have been through float32, and a release may add a key to a config."""
+    """Whether two records are of one rate.
+
+    Numbers may have been through float32, and a release may add a key to a config.
+    """
     if isinstance(a, dict) and isinstance(b, dict):
         return all(same(a[key], b[key]) for key in a.keys() & b.keys())
     if isinstance(a, int | float) and isinstance(b, int | float):

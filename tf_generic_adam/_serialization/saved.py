@@ -15,7 +15,8 @@ import numpy as np
 
 from tf_generic_adam._compat.optimizer import Store
 from tf_generic_adam._serialization.rates import RateRecord
-from tf_generic_adam._state.layout import Layout, Read
+from tf_generic_adam._state.layout import Layout
+from tf_generic_adam._state.slot_variables import ArrayReader
 from tf_generic_adam._state.slots import Storage, WeightSpec
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import dtype_of
@@ -25,7 +26,7 @@ HEADER = "generic_adam"
 
 
 class Unreadable(Exception):
-    """Says why a file holds no state that can be read."""
+    """A file holds no state that can be read. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +44,14 @@ class Scalars:
 
 @dataclasses.dataclass(frozen=True)
 class Header:
+    """Describes a saved state. It is stored as JSON."""
+
     scalars: Scalars
     # None if the optimizer was not built.
     weights: list[WeightSpec] | None
     # `gradient_accumulation_steps` is None unless a window is open.
     storage: Storage
+    # The names of the arrays.
     keys: list[str]
 
     @functools.cached_property
@@ -69,26 +73,26 @@ class Header:
         return cls(Scalars(**data["scalars"]), weights, Storage(**data["storage"]), data["keys"])
 
 
-class Saved(NamedTuple):
-    """The state of an optimizer, bound to no variables."""
+class SavedState(NamedTuple):
+    """The state of an optimizer as it is saved: a header, and a reader of its arrays."""
 
     header: Header
-    read: Read
+    read: ArrayReader
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {key: self.whole(key) for key in self.header.keys}
+        return {key: self.array(key) for key in self.header.keys}
 
-    def whole(self, key: str) -> np.ndarray:
+    def array(self, key: str) -> np.ndarray:
         """The array under one of the header's keys. Only a slot of zeros can be missing."""
         if (array := self.read(key)) is not None:
             return array
-        entry = self.header.layout.entries[key]
-        return np.zeros(entry.block.shape, entry.dtype)
+        spec = self.header.layout.entries[key]
+        return np.zeros(spec.block.shape, spec.dtype)
 
     def write(self, store: Store) -> None:
         store[HEADER] = np.frombuffer(self.header.to_bytes(), np.uint8)
         for key in self.header.keys:
-            store[key] = portable(self.whole(key))
+            store[key] = _to_stored(self.array(key))
         # A stock optimizer or wrapper that finds as many entries as it has variables reads them
         # by position, and fails. It has up to 8, and up to 6 for each trained variable.
         count, trained = 1 + len(self.header.keys), len(self.header.weights or ())
@@ -100,7 +104,7 @@ class Saved(NamedTuple):
     def of_store(cls, header: Header, store: Mapping[str, Any]) -> Self:
         require_entries(header.keys, store)
         keys = set(header.keys)
-        return cls(header, lambda key: restored(store[key]) if key in keys else None)
+        return cls(header, lambda key: from_stored(store[key]) if key in keys else None)
 
 
 def read_header(store: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,17 +121,18 @@ def require_entries(keys: Sequence[str], store: Mapping[str, Any]) -> None:
         raise Unreadable(f"it lacks the entries {sorted(missing)}")
 
 
-def portable(array: np.ndarray) -> np.ndarray:
-    """NumPy's file format does not know bfloat16. No entry is a real uint16."""
+def _to_stored(array: np.ndarray) -> np.ndarray:
+    """bfloat16 as uint16, since NumPy's file format does not know it. No slot is a real uint16."""
     return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
 
 
-def restored(entry: Any) -> np.ndarray:
+def from_stored(entry: Any) -> np.ndarray:
     array = np.asarray(entry)
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
 
 
 def checksum(variable: Variable) -> int:
+    """The CRC-32 of a variable's values."""
     # `to_array` would copy it twice.
     values = np.asarray(variable.numpy(), dtype_of(variable))
     return zlib.crc32(values.reshape(-1).view(np.uint8).data)

@@ -12,11 +12,11 @@ from tf_generic_adam._compat import optimizer as compat
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._options.values import is_schedule
 from tf_generic_adam._serialization import rates
-from tf_generic_adam._serialization.saved import Header, Saved, Scalars
+from tf_generic_adam._serialization.saved import Header, SavedState, Scalars
 from tf_generic_adam._state.layout import Layout
 from tf_generic_adam._state.slot_variables import LOG_ZERO, keys_of
 from tf_generic_adam._state.slots import Slots, Storage, WeightSpec, headroom
-from tf_generic_adam._state.transfer import Lazy, Unpacked, packed
+from tf_generic_adam._state.transfer import LazyArray, UnpackedState, pack
 from tf_generic_adam._types import Tensor, Variable
 from tf_generic_adam._variables import to_array
 
@@ -43,6 +43,7 @@ class CountingCalls(LearningRateSchedule):
 
 
 def arguments_of(stock: keras.optimizers.Adam) -> dict[str, Any]:
+    """The arguments of a `GenericAdam` with the settings of `stock`."""
     name = "stock_optimizer"
     if not isinstance(stock, keras.optimizers.Adam):
         _checks.refuse(name, stock, "a Keras Adam or AdamW (of a wrapper, `inner_optimizer`)")
@@ -60,7 +61,8 @@ def arguments_of(stock: keras.optimizers.Adam) -> dict[str, Any]:
     return {key: float(x) if hasattr(x, "assign") else x for key, x in arguments.items()}
 
 
-def state_of(stock: keras.optimizers.Adam, settings: Settings) -> Saved:
+def state_of(stock: keras.optimizers.Adam, settings: Settings) -> SavedState:
+    """The state of `stock`, as if a `GenericAdam` with `settings` had saved it."""
     weights = [WeightSpec.of(variable) for variable in compat.weights_of(stock)]
     calls = settings.gradient_accumulation_steps or 1
     updates, window = divmod(int(to_array(stock.variables[0])), calls)
@@ -76,7 +78,7 @@ def state_of(stock: keras.optimizers.Adam, settings: Settings) -> Saved:
     momentum, velocity, maximum = slot("_momentum"), slot("_velocity"), slot("_velocity_hat")
     average, gradient_sum = slot("_average"), slot("_gradient_accumulator")
 
-    def slots(i: int) -> Slots[Lazy]:
+    def slots(i: int) -> Slots[LazyArray]:
         def values(kind: dict[int, Variable]) -> np.ndarray:
             return to_array(kind[i]).astype("float64")
 
@@ -93,8 +95,8 @@ def state_of(stock: keras.optimizers.Adam, settings: Settings) -> Saved:
     with np.errstate(divide="ignore"):
         logs = np.maximum(np.log([settings.beta_1, settings.beta_2]), LOG_ZERO)
     log_products = np.tile(updates * logs, (len(weights), 1))
-    state = Unpacked(slots, log_products, np.array(window), np.ones(len(weights), bool))
+    state = UnpackedState(slots, log_products, np.array(window), np.ones(len(weights), bool))
     layout = Layout(weights, Storage.of(settings).saved_at(window))
     rate = rates.record(settings.learning_rate)
     header = Header(Scalars(updates, 0, rate, {}, [rate]), weights, layout.storage, keys_of(layout))
-    return Saved(header, packed(state, layout))
+    return SavedState(header, pack(state, layout))

@@ -9,18 +9,19 @@ import numpy as np
 
 from tf_generic_adam._compat.optimizer import calling_loss_scaler, path_in_file
 from tf_generic_adam._options.options import LIVE, Options, to_or_from_stored
+from tf_generic_adam._serialization.conversion import convert_moments
 from tf_generic_adam._serialization.saved import (
     Header,
-    Saved,
+    SavedState,
     Scalars,
+    from_stored,
     read_header,
     require_entries,
-    restored,
 )
 from tf_generic_adam._state.layout import Layout
 from tf_generic_adam._state.slot_variables import keys_of
 from tf_generic_adam._state.slots import Slots, Storage, WeightSpec
-from tf_generic_adam._state.transfer import Lazy, Unpacked, packed
+from tf_generic_adam._state.transfer import LazyArray, UnpackedState, pack
 
 _NAMES = Slots(
     momentum="momentum",
@@ -34,17 +35,18 @@ _NAMES = Slots(
 )
 
 
-def migrate(header: Mapping[str, Any], store: Mapping[str, Any]) -> Saved:
+def migrate(header: Mapping[str, Any], store: Mapping[str, Any]) -> SavedState:
+    """A state of version 1, as if it had been saved in today's format."""
     require_entries(header["keys"], store)
     keys = set(header["keys"])
 
     def read(key: str) -> Any:
-        return restored(store[key]) if key in keys else None
+        return from_stored(store[key]) if key in keys else None
 
     def has(slot: str) -> bool:
         return any(key.endswith(f".{slot}") for key in keys)
 
-    def slots(position: int) -> Slots[Lazy]:
+    def slots(position: int) -> Slots[LazyArray]:
         own = {slot: f"{position}.{name}" for slot, name in _NAMES.items()}
         return Slots(**{s: functools.partial(read, key) for s, key in own.items() if key in keys})
 
@@ -63,12 +65,18 @@ def migrate(header: Mapping[str, Any], store: Mapping[str, Any]) -> Saved:
     counts = int(read("iterations")), int(read("skipped_updates"))
     numbers = Scalars(*counts, rate, header["changed"], None)
     layout = Layout(weights or [], storage)
-    state = Unpacked(slots, read("log_products"), read("window"), read("seen"))
+
+    def converted(position: int) -> Slots[LazyArray]:
+        return convert_moments(slots(position), storage.dtypes(layout.weights[position]))
+
+    state = UnpackedState(converted, read("log_products"), read("window"), read("seen"))
     new_keys = keys_of(layout) if weights else []
-    return Saved(Header(numbers, weights, storage, new_keys), packed(state, layout))
+    return SavedState(Header(numbers, weights, storage, new_keys), pack(state, layout))
 
 
-def migrate_list(arrays: Sequence[np.ndarray], layout: Layout, options: Options) -> Saved | None:
+def migrate_list(
+    arrays: Sequence[np.ndarray], layout: Layout, options: Options
+) -> SavedState | None:
     """The values of version 1's `optimizer.variables`. None if `arrays` are not those."""
     counters = ["iterations", *["learning_rate"] * (options.rate is not None), "skipped_updates"]
     count, calls = len(layout.weights), layout.storage.gradient_accumulation_steps
@@ -105,8 +113,8 @@ def restore_loss_scale(optimizer: keras.Optimizer, store: Any) -> None:
 
     The wrapper loads by position, and gives up since version 1 had another number of variables.
     """
-    parent, _, name = path_in_file(store).rpartition("/")
-    if name != "inner_optimizer" or read_header(store)["variables"] is None:
+    header, (parent, _, name) = read_header(store), path_in_file(store).rpartition("/")
+    if header["version"] != 1 or name != "inner_optimizer" or header["variables"] is None:
         return
     saved = store.h5_file[parent]["vars"]
     if wrapper := calling_loss_scaler(optimizer):

@@ -1,1 +1,1 @@
-"""What the optimizer remembers: its layout, its variables, and its saved form."""
+"""The live state of an optimizer: its counters, its slots, and how those are laid out."""

@@ -1,8 +1,8 @@
-"""The optimizer's variables."""
+"""The variables that an optimizer gets when it is built."""
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -12,7 +12,7 @@ from tf_generic_adam._backend import xp
 from tf_generic_adam._backend.runtime import Runtime
 from tf_generic_adam._compat.optimizer import layout_arguments
 from tf_generic_adam._state import quantize
-from tf_generic_adam._state.layout import Block, Layout, Read, SlotSpec
+from tf_generic_adam._state.layout import Block, Layout, SlotSpec
 from tf_generic_adam._state.slots import Slots
 from tf_generic_adam._types import Shape, Tensor, Variable
 from tf_generic_adam._variables import to_array
@@ -26,17 +26,26 @@ LOG_ZERO = -1000.0
 
 # A block's slot is one variable, or for a pack's weights and averages one for each member.
 Held: TypeAlias = Variable | list[Variable]
+# Gives the array under one of `keys_of(layout)`, or None where that starts afresh.
+ArrayReader: TypeAlias = Callable[[str], np.ndarray | None]
+
+
+def afresh(key: str, /) -> np.ndarray | None:
+    """The `ArrayReader` of an optimizer that has made no update."""
+    return None
 
 
 def keys_of(layout: Layout) -> list[str]:
+    """The names of all arrays of a built optimizer."""
     window = [WINDOW, HAS_GRADIENT] if layout.storage.gradient_accumulation_steps else []
     return [LOG_PRODUCTS, *window, *layout.entries]
 
 
 def _count_of_shape_codes(layout: Layout) -> int:
-    """One for each variable, and a spare where the list would be as long as format version 1's.
+    """How many `shape_codes` there are: one for each trained variable, and perhaps a spare.
 
-    A wrapper would assign that list by position, and fail.
+    A Keras wrapper loads by position from any file with as many variables as it has. The spare
+    keeps that number from being the one of format version 1, whose shapes would make it fail.
     """
     slots = [layout.storage.dtypes(weight) for weight in layout.weights]
     in_version_1 = sum(len(s.items()) + bool(s.momentum_and_velocity) for s in slots)
@@ -61,7 +70,10 @@ class VariableMaker:
 
 
 class SlotVariables:
-    """The state of a built optimizer. All zeros are a state that has made no update."""
+    """The slots of all trained variables, their products of betas, and the accumulation window.
+
+    All zeros are a state that has made no update.
+    """
 
     def __init__(
         self,
@@ -70,7 +82,7 @@ class SlotVariables:
         initial_velocity: float,
         runtime: Runtime,
         new_variable: VariableMaker,
-        read: Read,
+        read: ArrayReader,
         inherited: Mapping[str, Variable],
     ) -> None:
         """Takes over the variables in `inherited`, and fills the others by `read`."""
@@ -92,7 +104,7 @@ class SlotVariables:
         # `variables` by position. These show both, to `set_weights` and to Keras' wrappers.
         names = [f"shape_code_{i}" for i in range(_count_of_shape_codes(layout))]
         self.shape_codes = [new_variable(name, (), "float32") for name in names]
-        self.write_shape_codes()
+        self._write_shape_codes()
         # Σ log β and Σ log θ, over the updates in which each variable had a gradient.
         self.log_products = add_named(LOG_PRODUCTS, (len(weights), 2), xp.precise_dtype())
         self.window = self.has_gradient = None
@@ -100,11 +112,11 @@ class SlotVariables:
             # On TensorFlow "int" is int64. An int32 variable could not live on a GPU.
             self.window = add_named(WINDOW, (), "int")
             self.has_gradient = add_named(HAS_GRADIENT, (len(weights),), "bool")
-        for key, entry in layout.entries.items():
+        for key, spec in layout.entries.items():
             if key in inherited:
                 self.by_key[key] = inherited[key]
             else:
-                add(key, self._new_slot(entry, new_variable))
+                add(key, self._new_slot(spec, new_variable))
         self.slots = {block: self._slots_of(block) for block in layout.blocks}
 
     @property
@@ -118,10 +130,9 @@ class SlotVariables:
     @functools.cached_property
     def smallest_velocity(self) -> Variable | None:
         """The variable that holds √v for the smallest block."""
-        held: list[Variable] = [
-            x for s in self.slots.values() for x in (s.velocity_root, s.momentum_and_velocity)
-        ]
-        sized = [(math.prod(x.shape), x) for x in held if x is not None and math.prod(x.shape)]
+        slots = [self._variables_of(block.members[0]) for block in self.layout.blocks]
+        roots = [x for s in slots for x in (s.velocity_root, s.momentum_and_velocity)]
+        sized = [(math.prod(x.shape), x) for x in roots if x is not None and math.prod(x.shape)]
         return min(sized, key=lambda pair: pair[0])[1] if sized else None
 
     def read(self, key: str) -> np.ndarray | None:
@@ -131,17 +142,17 @@ class SlotVariables:
         """Sets a variable to `value`, or to what it holds before the first update."""
         variable = self.by_key[key]
         if value is None:
-            entry = self.layout.entries.get(key)
-            fill = entry.initial_value(self._initial_root) if entry else 0
+            spec = self.layout.entries.get(key)
+            fill = spec.initial_value(self._initial_root) if spec else 0
             value = np.full(variable.shape, fill, variable.dtype)
         self._runtime.initialize(variable, value)
 
-    def write_shape_codes(self) -> None:
+    def _write_shape_codes(self) -> None:
         for variable, weight in zip(self.shape_codes, self.layout.weights, strict=False):
             self._runtime.initialize(variable, weight.shape_code)
 
-    def assign_all(self, read: Read) -> None:
-        self.write_shape_codes()
+    def assign_all(self, read: ArrayReader) -> None:
+        self._write_shape_codes()
         for key in self.by_key:
             self.assign(key, read(key))
 
@@ -150,7 +161,7 @@ class SlotVariables:
         return ~xp.all(runtime.read(self.log_products) == 0.0)
 
     def moments(self, position: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        """m, √v and √u of one variable, in its shape."""
+        """m, √v and √u of one variable, in its shape. An overwritten variable has none."""
         weight, entries = self.layout.weights[position], self.layout.entries_by_member[position]
         own: Slots[Tensor] = Slots(
             **{
@@ -165,25 +176,26 @@ class SlotVariables:
         )
         if own.momentum_and_velocity is not None:
             return *quantize.decode(own.momentum_and_velocity), own.max_velocity_root
+        assert own.momentum is not None and own.velocity_root is not None
         return own.momentum, own.velocity_root, own.max_velocity_root
 
     def _variables_of(self, position: int) -> Slots[Variable]:
         entries = self.layout.entries_by_member[position]
-        return Slots(**{slot: self.by_key[entry.key] for slot, entry in entries.items()})
+        return Slots(**{slot: self.by_key[spec.key] for slot, spec in entries.items()})
 
     def _slots_of(self, block: Block) -> Slots[Held]:
         weights = [self.weights[i] for i in block.members]
-        slots: Slots[Held] = self._variables_of(block.members[0])
+        slots = Slots[Held](*self._variables_of(block.members[0]))
         if not block.is_pack:
             return slots._replace(weights=weights[0])
-        averages = [self._variables_of(i).average for i in block.members]
-        return slots._replace(weights=weights, average=None if slots.average is None else averages)
+        averages = [x for i in block.members if (x := self._variables_of(i).average) is not None]
+        return slots._replace(weights=weights, average=averages or None)
 
-    def _new_slot(self, entry: SlotSpec, new_variable: VariableMaker) -> Variable:
-        block = entry.block
+    def _new_slot(self, spec: SlotSpec, new_variable: VariableMaker) -> Variable:
+        block = spec.block
         first = self.weights[block.members[0]]
         owner = f"pack_{block.members[0]}" if block.is_pack else block.first.path
-        name = f"{owner}_{entry.slot}".replace("/", "_").replace(":", "_")
+        name = f"{owner}_{spec.slot}".replace("/", "_").replace(":", "_")
         with self._runtime.placed_with(first):
             sharding = {} if block.is_pack else layout_arguments(first)
-            return new_variable(name, block.shape, entry.dtype, **sharding)
+            return new_variable(name, block.shape, spec.dtype, **sharding)
