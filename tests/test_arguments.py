@@ -125,13 +125,6 @@ def test_dtype_outside_the_rule(dtype):
         GenericAdam().build([keras.Variable(np.ones(2, dtype), trainable=False)])
 
 
-def test_pattern_that_matches_nothing():
-    optimizer = GenericAdam(learning_rate_multipliers={"w0": 1, "encoder": 0.1})
-    with pytest.raises(ValueError, match="'encoder'.*w0"):
-        optimizer.build(variables([0.0]))
-    assert not optimizer.built
-
-
 def test_a_users_beta_schedule_is_checked_as_it_runs():
     class Overshoots(BetaSchedule):
         def complement(self, step):

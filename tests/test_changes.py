@@ -87,6 +87,72 @@ def test_reset_undoes_everything():
     assert model.optimizer.get_config() == fresh.optimizer.get_config()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_reset_undoes_a_weight_decay_that_was_none(compiled):
+    weights, optimizer = variables([np.ones(2)]), GenericAdam(0.5)
+    optimizer.weight_decay = 0.5
+    step = compiled_apply(optimizer, weights) if compiled else lambda g: optimizer.apply(g, weights)
+    step([native(np.zeros(2), None)])
+    optimizer.reset()
+    step([native(np.zeros(2), None)])
+    assert optimizer.get_config() == GenericAdam(0.5).get_config()
+    assert optimizer.weight_decay is None
+    assert_close(weights, [0.75])
+
+
+def test_reset_puts_back_the_schedules_that_numbers_displaced():
+    schedule, store = keras.optimizers.schedules.CosineDecay(0.5, 9), {}
+    optimizer = GenericAdam(schedule, schedule)
+    config = optimizer.get_config()
+    optimizer.save_own_variables(store)
+    optimizer.load_own_variables(store)
+    optimizer.learning_rate = optimizer.beta_1 = 0.25
+    optimizer.reset()
+    assert (optimizer.get_config(), float(optimizer.learning_rate)) == (config, 0.5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(initial_accumulator_value=0.5, amsgrad=True, use_ema=True),
+        dict(state_dtype="int8", gradient_accumulation_steps=3),
+    ],
+)
+def test_reset_of_some_variables_is_as_if_they_had_just_joined(options):
+    """The second variable shares a pack with the first, and the third is stored alone."""
+    runs = [(variables(map(np.ones, SHAPES)), GenericAdam(0.1, **options)) for _ in range(2)]
+    for is_control, (weights, optimizer) in enumerate(runs):
+        step, own = compiled_apply(optimizer, weights), list(map(id, optimizer.variables))
+        for call in range(6):
+            if call == 4:
+                zero(weights[1:])
+                optimizer.epsilon = 0.25
+                if is_control:
+                    optimizer.build(weights[:1])
+                    step = compiled_apply(optimizer, weights)
+                else:
+                    optimizer.reset([])
+                    optimizer.reset(weights[1:])
+                    assert own == list(map(id, optimizer.variables))
+                    assert not value(optimizer.moments(weights[1])[0]).any()
+                    assert value(optimizer.moments(weights[0])[0]).all()
+            step([native(g, g.shape) for g in gradients(call)])
+    assert_same(*(weights + optimizer.variables for weights, optimizer in runs))
+
+
+def test_reset_refuses_what_is_not_a_list_of_its_variables():
+    weights, optimizer = variables([np.ones(2), np.ones(2)]), GenericAdam()
+    with pytest.raises(ValueError, match="must already be built"):
+        optimizer.reset(weights)
+    apply(optimizer, [np.ones(2)], weights[:1])
+    for wrong in (weights[0], "w0", ["w0"], True):
+        with pytest.raises(ValueError, match="`variables` must be a list"):
+            optimizer.reset(wrong)
+    with pytest.raises(ValueError, match="Unknown variable: 'w1'"):
+        optimizer.reset(weights)
+    assert value(optimizer.moments(weights[0])[0]).all()
+
+
 def test_moments():
     weights, optimizer = variables(map(np.zeros, SHAPES)), GenericAdam()
     with pytest.raises(ValueError, match="must already be built"):
@@ -150,6 +216,22 @@ def test_progressive_unfreezing_resumes_in_any_phase(tmp_path):
     for each in [*early, keras.models.load_model(tmp_path / "second.keras")]:
         train(each, 3, start=6)
         assert_same(each.weights, model.weights)
+
+
+def test_a_multiplier_for_frozen_layers_warns_once_and_applies_later(tmp_path):
+    model = small_model()
+    model.layers[0].trainable = False
+    multipliers = {f"{model.layers[0].name}/": 0.25, "typo": 2.0, "bias": 0.5}
+    model.compile(GenericAdam(1.0, learning_rate_multipliers=multipliers), "mse")
+    with one_warning(rf"has \['{model.layers[0].name}/', 'typo'\], which no.*unfrozen"):
+        model.optimizer.build(model.trainable_variables)
+    model.save(tmp_path / "model.keras")
+    with no_warnings():
+        for each in (keras.models.load_model(tmp_path / "model.keras"), model):
+            unfreeze(each)
+            zero(each.weights)
+            apply(each.optimizer, [-np.ones(w.shape) for w in each.weights], each.weights)
+            assert_close(each.weights, [0.25, 0.25, 1.0, 0.5])
 
 
 @tensorflow_only

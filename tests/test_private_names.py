@@ -12,7 +12,7 @@ from tf_generic_adam._compat.checkpoint import CheckpointArrays
 @pytest.mark.parametrize(
     "name",
     [
-        *("_learning_rate", "_trainable_variables", "_use_weight_decay"),
+        *("_learning_rate", "_trainable_variables", "_use_weight_decay", "_variables"),
         "_model_variables_moving_average",
         pytest.param("_iterations", marks=tensorflow_only),
         pytest.param("_trackable_children", marks=tensorflow_only),
@@ -80,15 +80,19 @@ def test_a_restore_defers_the_children_that_it_does_not_find(tmp_path):
     position.bind_object(child := tf.Module())
     child._maybe_initialize_trackable()
     child._update_uid = position.checkpoint.restore_uid
+    assert child in position.checkpoint.object_by_proto_id.values()
     status.assert_consumed()
 
 
 @tensorflow_only
 def test_tensorflows_own():
     import tensorflow as tf
+    from tensorflow.python.checkpoint import checkpoint_context
 
     assert hasattr(tf.train.experimental.PythonState, "_serialize_to_tensors")
     untracked = type("Untracked", (tf.Module,), {"_self_setattr_tracking": False})()
     untracked.values = []
     assert type(untracked.values) is list, "TensorFlow has dropped `_self_setattr_tracking`"
+    assert hasattr(tf.Variable(0.0), "_copy_trackable_to_cpu")
+    assert not checkpoint_context.in_async_metrics_context()
     assert hasattr(tf.Operation, "_set_attr")

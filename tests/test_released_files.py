@@ -80,6 +80,7 @@ def assert_resumes(model, folder):
 )
 def test_opens_and_resumes(folder, name):
     with no_warnings():
+        warnings.filterwarnings("ignore", ".* resumes the saved run after update 2, where its sch")
         model = load(new_model(folder), folder, name)
         model.optimizer.build(model.trainable_variables)
     assert_resumes(model, folder)

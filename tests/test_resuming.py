@@ -1,13 +1,15 @@
-"""A loaded file either resumes its run or starts a new one, and the rate tells which."""
+"""A loaded file resumes its run or starts a new one. `build`, or else the rate, tells which."""
 
 import pickle
 import subprocess
 import sys
 
 import keras
+import numpy as np
 import pytest
 from helpers import (
     BACKEND,
+    apply,
     assert_same,
     no_warnings,
     one_warning,
@@ -16,26 +18,16 @@ from helpers import (
     train,
     value,
 )
-from keras.optimizers.schedules import CosineDecay, LearningRateSchedule
+from keras.optimizers.schedules import (
+    CosineDecay,
+    CosineDecayRestarts,
+    LearningRateSchedule,
+    PiecewiseConstantDecay,
+    PolynomialDecay,
+)
+from loading import checkpoint, each_file, weights_file
 
 from tf_generic_adam import GenericAdam
-
-
-def weights_file(model, folder):
-    model.save_weights(folder / "run.weights.h5")
-    return lambda other: other.load_weights(folder / "run.weights.h5")
-
-
-def checkpoint(model, folder):
-    import tensorflow as tf
-
-    path = tf.train.Checkpoint(model=model).write(str(folder / "run"))
-    return lambda other: tf.train.Checkpoint(model=other).read(path).expect_partial()
-
-
-each_file = pytest.mark.parametrize(
-    "save", [weights_file, pytest.param(checkpoint, marks=tensorflow_only)]
-)
 
 
 class Unsaveable(LearningRateSchedule):
@@ -52,42 +44,241 @@ def assert_go_on_alike(*models):
     assert_same(models[0].weights, models[1].weights)
 
 
-@each_file
-@pytest.mark.parametrize("built", [False, True])
-@pytest.mark.parametrize(
+def after_updates(count, optimizer):
+    """A model whose optimizer is built and has made updates, more quickly than by `fit`."""
+    model = small_model(optimizer)
+    model.optimizer.build(model.weights)
+    for _ in range(count):
+        apply(model.optimizer, [np.ones(w.shape) for w in model.weights], model.weights)
+    return model
+
+
+def assert_same_moments(model, other):
+    for ours, theirs in zip(model.weights, other.weights):
+        assert_same(model.optimizer.moments(ours), other.optimizer.moments(theirs))
+
+
+other_rates = pytest.mark.parametrize(
     "old, new, names",
     [
         (1e-2, 1e-5, "0.01 .* 1e-05"),
-        (1e-2, CosineDecay(1e-2, 3), "0.01 .* CosineDecay"),
-        (CosineDecay(1e-2, 3), CosineDecay(1e-2, 4), "decay_steps=3.*decay_steps=4"),
+        (1e-2, CosineDecay(1e-2, 9), "0.01 .* CosineDecay"),
+        (CosineDecay(1e-2, 3), CosineDecay(1e-2, 9), "decay_steps=3.*decay_steps=9"),
         (Unsaveable(0.5), Unsaveable(0.25), "rate=0.5.*rate=0.25"),
     ],
 )
-def test_another_rate_is_a_new_run(save, built, old, new, names, tmp_path):
+
+
+@each_file
+@other_rates
+def test_not_built_at_another_rate_is_a_new_run(save, old, new, names, tmp_path):
     model, tuned, control = (small_model(GenericAdam(rate)) for rate in (old, new, new))
     model.optimizer.beta_1 = 0.5
     train(model, 3)
     control.set_weights(model.get_weights())
-    load = save(model, tmp_path)
-    if built:
-        train(tuned, 1)
-    with one_warning(f"{names}.*construct the optimizer with the old rate"):
-        load(tuned)
+    with one_warning(f"starts a new run.*{names}.*optimizer.build"):
+        save(model, tmp_path)(tuned)
         tuned.optimizer.build(tuned.trainable_variables)
     assert_go_on_alike(tuned, control)
 
 
-def test_a_new_run_inside_a_wrapper_that_loads_by_position(tmp_path):
-    rates = (1e-2, 1e-3, 1e-3)
-    model, tuned, control = (
-        small_model(keras.optimizers.LossScaleOptimizer(GenericAdam(rate))) for rate in rates
+@each_file
+@other_rates
+def test_built_at_another_rate_resumes_at_that_rate(save, old, new, names, tmp_path):
+    model, tuned = after_updates(3, GenericAdam(old)), after_updates(1, GenericAdam(new))
+    model.optimizer.beta_1 = 0.5
+    with one_warning(f"resumes.*{names}.*optimizer.reset"):
+        save(model, tmp_path)(tuned)
+    assert_same_moments(tuned, model)
+    assert (int(tuned.optimizer.iterations), tuned.optimizer.beta_1) == (3, 0.5)
+    expected = float(new(3)) if callable(new) else new
+    assert float(tuned.optimizer.learning_rate) == pytest.approx(expected)
+    with no_warnings():
+        save(tuned, tmp_path)(tuned)
+
+
+def test_another_rate_inside_a_wrapper_that_loads_by_position(tmp_path):
+    model, tuned = (
+        after_updates(count, keras.optimizers.LossScaleOptimizer(GenericAdam(rate)))
+        for count, rate in [(3, 0.5), (0, 0.25)]
     )
-    train(model, 3)
-    control.set_weights(model.get_weights())
-    tuned.optimizer.build(tuned.trainable_variables)
-    with one_warning("starts afresh"):
+    with one_warning("resumes.*0.5 .* 0.25"):
         weights_file(model, tmp_path)(tuned)
-    assert_go_on_alike(tuned, control)
+    assert (int(tuned.optimizer.iterations), float(tuned.optimizer.learning_rate)) == (3, 0.25)
+
+
+def test_backup_and_restore_with_a_longer_schedule(tmp_path):
+    class Crash(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 5:
+                raise KeyboardInterrupt
+
+    crashed, resumed = (small_model(GenericAdam(CosineDecay(0.1, steps))) for steps in (32, 48))
+    with pytest.raises(KeyboardInterrupt):
+        train(crashed, 4, epochs=8, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), Crash()])
+    with one_warning("decay_steps=32.*decay_steps=48"):
+        train(resumed, 4, epochs=12, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)])
+    assert int(resumed.optimizer.iterations) == 48
+
+
+@each_file
+@pytest.mark.parametrize(
+    "schedule, rate",
+    [
+        (CosineDecay(0.5, 6), "0.25"),
+        (CosineDecayRestarts(0.5, 3), "0.5"),
+        (PiecewiseConstantDecay([1, 1000, 1001], [0.5, 0.0, 0.5, 0.0]), "0"),
+    ],
+)
+def test_a_resumed_schedule_says_where_it_is(save, schedule, rate, tmp_path):
+    model, other = after_updates(3, GenericAdam(schedule)), small_model(GenericAdam(schedule))
+    with one_warning(f"after update 3, .* rate {rate}[.0-9]* If.*optimizer.build.*optimizer.reset"):
+        save(model, tmp_path)(other)
+        other.optimizer.build(other.weights)
+    assert_same_moments(other, model)
+
+
+class Table(LearningRateSchedule):
+    """Fails past its end."""
+
+    def __call__(self, step):
+        return [0.5, 0.25, 0.125][int(step)]
+
+
+@each_file
+@pytest.mark.parametrize(
+    "old, new, built",
+    [
+        (CosineDecay(0.5, 3), CosineDecay(0.5, 3), False),
+        (0.5, PolynomialDecay(0.5, 2, 0.0), True),
+        (Table(), Table(), False),
+        (0.5, 0.5, False),
+    ],
+)
+def test_no_run_goes_on_at_a_rate_of_zero(save, old, new, built, tmp_path):
+    model, tuned = after_updates(3, GenericAdam(old)), small_model(GenericAdam(new))
+    if old == new == 0.5:
+        model.optimizer.learning_rate = 0.0
+    if built:
+        tuned.optimizer.build(tuned.weights)
+    with one_warning("starts a new run.*3 updates.*stay at 0"):
+        save(model, tmp_path)(tuned)
+    apply(tuned.optimizer, [-np.ones(w.shape) for w in tuned.weights], tuned.weights)
+    np.testing.assert_allclose(value(tuned.weights[0]) - value(model.weights[0]), 0.5, 1e-5)
+
+
+@each_file
+def test_built_at_the_same_rate_resumes_even_a_finished_decay(save, tmp_path):
+    model, other = (after_updates(count, GenericAdam(CosineDecay(0.5, 3))) for count in (3, 0))
+    model.save(tmp_path / "model.keras")
+    with no_warnings():
+        save(model, tmp_path)(other)
+        loaded = keras.models.load_model(tmp_path / "model.keras")
+    for each in (other, loaded):
+        assert_same(each.optimizer.variables, model.optimizer.variables)
+
+
+@tensorflow_only
+def test_distribute_fit_resumes_a_finished_decay_in_silence(tmp_path):
+    from tf_generic_adam import distribute
+
+    for epochs in (1, 2):
+        model = small_model(GenericAdam(CosineDecay(0.5, 1)))
+        with no_warnings():
+            data = np.ones((2, 4)), np.ones((2, 4))
+            distribute.fit(model, data, epochs=epochs, checkpoint_dir=tmp_path, verbose=0)
+    assert int(model.optimizer.iterations) == 2
+
+
+@pytest.mark.parametrize(
+    "save, make",
+    [
+        (weights_file, lambda: GenericAdam(0.5)),
+        (weights_file, lambda: GenericAdam(0.125)),
+        (weights_file, keras.optimizers.Adam),
+        (weights_file, lambda: None),
+        pytest.param(checkpoint, lambda: GenericAdam(0.5), marks=tensorflow_only),
+    ],
+)
+def test_a_file_whose_optimizer_was_never_built_leaves_the_state(save, make, tmp_path):
+    model, source = after_updates(3, GenericAdam(0.5)), small_model(make(), seed=9)
+    model.optimizer.learning_rate = 0.25
+    before, load = [value(v) for v in model.optimizer.variables], save(source, tmp_path)
+    with one_warning("keeps its step, its moments and its rate"):
+        load(model)
+    assert_same(model.weights, source.weights)
+    assert_same(model.optimizer.variables, before)
+    with no_warnings():
+        load(after_updates(0, GenericAdam(0.5)))
+
+
+@tensorflow_only
+@pytest.mark.parametrize("options", [{}, dict(gradient_accumulation_steps=2)])
+def test_an_asynchronous_checkpoint_holds_one_steps_state(options, tmp_path):
+    import threading
+
+    import tensorflow as tf
+
+    training_went_on = threading.Event()
+
+    class Slow(tf.Module):
+        """Holds the writer back before it looks at the optimizer."""
+
+        def _trackable_children(self, *args, **kwargs):
+            if threading.current_thread() is not threading.main_thread():
+                training_went_on.wait(60)
+            return {}
+
+    def run(calls):
+        # Keras' own variables can be saved asynchronously only once.
+        return update(tf.Variable([1.0, 2.0]), GenericAdam(0.5, **options), calls)
+
+    def update(weight, optimizer, calls):
+        for _ in range(calls):
+            optimizer.apply([tf.ones(2)], [weight])
+        return weight, optimizer
+
+    # Saved before `build`, then inside an accumulation window, then at the end of one.
+    weight, optimizer = run(0)
+    saver = tf.train.Checkpoint(a=Slow(), weight=weight, optimizer=optimizer)
+    for calls in (0, 3, 6):
+        training_went_on.clear()
+        path = saver.save(tmp_path / "run", tf.train.CheckpointOptions(enable_async=True))
+        update(weight, optimizer, 3)
+        training_went_on.set()
+        saver.sync()
+        loaded, expected = run(0), run(calls)
+        with no_warnings():
+            tf.train.Checkpoint(weight=loaded[0], optimizer=loaded[1]).read(path).expect_partial()
+        for x, each in (loaded, expected):
+            each.build([x])
+        assert_same(*([x, *each.variables] for x, each in (loaded, expected)))
+
+
+@tensorflow_only
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="not in this Keras")
+def test_the_way_to_checkpoint_a_multi_optimizer(tmp_path):
+    import tensorflow as tf
+
+    def multi():
+        routes = keras.optimizers.OptimizerMap(GenericAdam(0.5), {".*bias": GenericAdam(0.25)})
+        return keras.optimizers.MultiOptimizer(routes)
+
+    def whole(model):
+        return tf.train.Checkpoint(model=model, optimizers=list(model.optimizer.optimizers))
+
+    model, other = after_updates(3, multi()), after_updates(0, multi())
+    whole(other).read(whole(model).write(str(tmp_path / "run"))).expect_partial()
+    assert_same(other.optimizer.variables, model.optimizer.variables)
+
+
+def test_the_way_to_set_a_loss_scale_optimizers_weights():
+    model, other = (
+        after_updates(count, keras.optimizers.LossScaleOptimizer(GenericAdam())) for count in (3, 0)
+    )
+    other.optimizer.set_weights([v.numpy() for v in model.optimizer.variables])
+    other.optimizer.inner_optimizer.set_weights(model.optimizer.inner_optimizer.get_weights())
+    assert_same(other.optimizer.variables, model.optimizer.variables)
 
 
 @each_file
@@ -104,10 +295,10 @@ def test_the_first_and_the_latest_rate_resume_again_and_again(save, rate, tmp_pa
 
 
 @pytest.mark.parametrize("old", [0.1, CosineDecay(0.1, 100), Unsaveable(0.1)])
-def test_the_warnings_way_to_keep_the_moments(old, tmp_path):
+def test_a_number_can_be_assigned_after_loading(old, tmp_path):
     model, tuned = small_model(GenericAdam(old)), small_model(GenericAdam(old))
     train(model, 3)
-    with no_warnings():
+    with one_warning("after update 3") if callable(old) else no_warnings():
         weights_file(model, tmp_path)(tuned)
     tuned.optimizer.learning_rate = 0.0
     train(tuned, 1)
@@ -125,6 +316,17 @@ def test_numbers_assigned_since_the_save_are_undone(save, tmp_path):
     optimizer.beta_1, optimizer.epsilon, optimizer.learning_rate = 0.1, 1.0, 0.7
     load(model)
     assert (optimizer.beta_1, optimizer.epsilon) == (0.9, 0.25)
+    assert_go_on_alike(model, control)
+
+
+@each_file
+def test_a_weight_decay_that_was_none_is_undone_too(save, tmp_path):
+    model, control = (after_updates(3, GenericAdam(0.1)) for _ in range(2))
+    load = save(model, tmp_path)
+    model.optimizer.weight_decay = 0.5
+    train(model, 1)
+    load(model)
+    assert model.optimizer.weight_decay is None
     assert_go_on_alike(model, control)
 
 

@@ -1,7 +1,8 @@
 """The optimizer."""
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -19,6 +20,7 @@ from tf_generic_adam._serialization import saving, stock, version_1, weight_list
 from tf_generic_adam._serialization.checkpoint import CheckpointContent
 from tf_generic_adam._serialization.matching import LoadKind
 from tf_generic_adam._serialization.restore import Restorer
+from tf_generic_adam._serialization.saved_weights import SavedWeights
 from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slot_variables import SlotVariables, VariableMaker
 from tf_generic_adam._types import Gradient, Tensor, Variable
@@ -146,26 +148,28 @@ class GenericAdam(keras.optimizers.Optimizer):
             super().__init__(learning_rate=float, name=name or "generic_adam", **kwargs)
             new_variable = VariableMaker(self.name, runtime)
             options = Options(checked, runtime, new_variable)
-            self._state = OptimizerState(
-                self.name, options, runtime, new_variable, super().variables[0]
-            )
+            tracked = compat.tracked_variables(self)
+            self._state = OptimizerState(self.name, options, runtime, new_variable, tracked)
         self._restorer = Restorer(self._state)
         self._checkpoint_children = checkpoint.Children(CheckpointContent(self._restorer))
         self._has_checked_lazy = False
+        if type(self).build is not GenericAdam.build:
+            self.__dict__["build"] = self._build_subclass
         compat.set_rate_source(self, options.rate_source)
 
     @classmethod
-    def from_adam(cls, stock_optimizer: keras.optimizers.Adam) -> Self:
+    def from_adam(cls, stock_optimizer: keras.optimizers.Adam, **changes: Any) -> Self:
         """Continues a built stock `Adam` or `AdamW`: its settings, step and moments.
 
-        The state binds at `build` to any variables of the same order and shapes.
+        `changes` replace settings, as in `state_dtype="int8"`. The state binds at `build` to any
+        variables of the same order and shapes.
 
         >>> x, stock = keras.Variable([1.0]), keras.optimizers.Adam()
         >>> _ = stock.apply([keras.ops.ones(1)], [x])
         >>> int(GenericAdam.from_adam(stock).iterations.numpy())
         1
         """
-        optimizer = cls(**stock.arguments_of(stock_optimizer))
+        optimizer = cls(**stock.arguments_of(stock_optimizer) | changes)
         state, weights = optimizer._state, compat.weights_of(stock_optimizer)
         excluded = [not compat.decays(stock_optimizer, weight) for weight in weights]
         state.options.selection.exclude_by_position(weights, excluded)
@@ -271,11 +275,19 @@ class GenericAdam(keras.optimizers.Optimizer):
             self, slot_variables.weights, slot_variables.averages if use_ema else None
         )
         self.built = True
+        if type(self).build is GenericAdam.build:
+            state.subclass_variables.finish_build()
 
-    def reset(self) -> None:
+    def _build_subclass(self, *args: Any, **kwargs: Any) -> None:
+        """Stands in for a subclass's `build`, to give the variables that it adds their state."""
+        type(self).build(self, *args, **kwargs)
+        self._state.subclass_variables.finish_build()
+
+    def reset(self, variables: Sequence[Variable] | None = None) -> None:
         """Returns to the state, the step and the numbers of a newly constructed optimizer.
 
-        A compiled training step stays valid.
+        With `variables`, only those start afresh, as after initializing a layer again. The step
+        and the numbers then stay. Either way, a compiled training step stays valid.
 
         >>> optimizer = GenericAdam(0.5)
         >>> optimizer.learning_rate = 0.25
@@ -283,7 +295,17 @@ class GenericAdam(keras.optimizers.Optimizer):
         >>> float(optimizer.learning_rate.numpy())
         0.5
         """
-        self._restorer.reset()
+        if variables is None:
+            self._state.options.restore_schedules()
+            self._restorer.reset()
+            compat.set_rate_source(self, self._state.options.rate_source)
+            return
+        is_variable = self._state.runtime.is_variable
+        is_list = isinstance(variables, Iterable) and not is_variable(variables)
+        if not (is_list and all(map(is_variable, variables := list(variables)))):
+            _checks.refuse("variables", variables, "a list such as `layer.trainable_variables`")
+        self._built_state("reset")
+        self._state.reset_slots({self._position(variable) for variable in variables})
 
     def moments(self, variable: Variable) -> tuple[Tensor, Tensor]:
         """m and v, as tensors of the variable's shape, however they are stored.
@@ -312,7 +334,10 @@ class GenericAdam(keras.optimizers.Optimizer):
 
     @property
     def variables(self) -> list[Variable]:
-        """The counters, the assigned numbers and the slots. Small variables share theirs."""
+        """The counters, the assigned numbers, the slots, and the variables that a subclass adds.
+
+        Small variables share their slots.
+        """
         return self._state.variables + self._restorer.variables
 
     def get_weights(self) -> list[np.ndarray]:
@@ -329,12 +354,14 @@ class GenericAdam(keras.optimizers.Optimizer):
         saving.snapshot(self._restorer).write(store)
 
     def load_own_variables(self, store: compat.Store) -> None:
-        if len(store.keys()):
-            # Keras loads a model's own optimizer after its layers.
-            is_last = compat.path_in_file(store).split("/")[0] == "optimizer"
-            kind = LoadKind.WEIGHTS_FILE_AFTER_LAYERS if is_last else LoadKind.WEIGHTS_FILE
-            if self._restorer.load(store, kind):
-                version_1.restore_loss_scale(self, store)
+        # Keras loads a model's own optimizer after its layers.
+        if compat.path_in_file(store).split("/")[0] == "optimizer":
+            kind, weights = LoadKind.WEIGHTS_FILE_AFTER_LAYERS, None
+        else:
+            kind = LoadKind.WEIGHTS_FILE
+            weights = SavedWeights(functools.partial(compat.arrays_in_file, store))
+        if self._restorer.load(store, kind, weights):
+            version_1.restore_loss_scale(self, store)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = saving.to_archive(saving.snapshot(self._restorer))

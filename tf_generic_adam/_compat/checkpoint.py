@@ -4,21 +4,25 @@ TensorFlow would assign each of the optimizer's variables by name, before the op
 decide whether it wants them. So in their place it is shown one child for the header and one for
 each array. When it restores, it is given only the header's child, and sets the arrays aside as
 "deferred". On receiving the header, the optimizer reads those that it wants, one at a time.
+
+An asynchronous save first asks each child for a copy. The header's child then copies them all.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from tf_generic_adam._types import Tensor
+from tf_generic_adam._types import Shape, Tensor
 
 # The name of the header's child, and what the names of the arrays' children begin with.
 _HEADER, _ARRAY_PREFIX = "generic_adam", "generic_adam."
 # Only a stock Keras optimizer has this child.
 _STOCK_CHILD = "_iterations"
 
+# For each object of an asynchronous checkpoint, the copy that is written in its place.
+ObjectMap: TypeAlias = MutableMapping[object, object]
 Class = TypeVar("Class", bound=type)
 
 
@@ -30,14 +34,25 @@ class CheckpointArrays(Mapping[str, np.ndarray]):
         self._positions = positions
 
     def __getitem__(self, key: str) -> np.ndarray:
-        name = self._positions[key].object_proto.attributes[0].checkpoint_key
-        return np.asarray(self._reader.get_tensor(name))
+        return self._read(self._positions[key].object_proto.attributes[0].checkpoint_key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._positions)
 
     def __len__(self) -> int:
         return len(self._positions)
+
+    def all_of_shape(self, shape: Shape) -> list[Callable[[], np.ndarray]]:
+        """A reader for each array of `shape` in the whole checkpoint."""
+        dtypes = self._reader.get_variable_to_dtype_map()
+        return [
+            functools.partial(self._read, name)
+            for name, found in self._reader.get_variable_to_shape_map().items()
+            if tuple(found) == shape and dtypes[name].is_floating
+        ]
+
+    def _read(self, name: str) -> np.ndarray:
+        return np.asarray(self._reader.get_tensor(name))
 
     @functools.cached_property
     def _reader(self) -> Any:
@@ -71,7 +86,9 @@ def _child_class() -> type:
 
         def __init__(self, value: Callable[[], object]) -> None:
             self.value = value
+            # The header's child has these.
             self.on_restore: Callable[[bytes], None] | None = None
+            self.on_copy: Callable[[ObjectMap], None] | None = None
 
         def serialize(self) -> object:
             return self.value()
@@ -85,6 +102,12 @@ def _child_class() -> type:
             # The base class takes only strings, which would copy the whole state.
             return {"py_state": tf.convert_to_tensor(self.serialize())}
 
+        @tf.autograph.experimental.do_not_convert
+        def _copy_trackable_to_cpu(self, object_map: ObjectMap) -> None:
+            # From the second save on, TensorFlow calls this in a function that it traces once.
+            if on_copy := self.on_copy:
+                tf.py_function(lambda: on_copy(object_map), [], [])
+
     return Child
 
 
@@ -95,10 +118,17 @@ class Children:
         self._content = content
         # A name always gives the same object, since a restore's status tells them by identity.
         self._by_name: dict[str, Any] = {}
+        # The names that asynchronous saves have copied.
+        self._copied: list[str] = []
 
     def to_save(self) -> dict[str, Any]:
-        names = [_HEADER, *(_ARRAY_PREFIX + key for key in self._content.array_keys())]
-        return {name: self._named(name) for name in names}
+        from tensorflow.python.checkpoint.checkpoint_context import in_async_metrics_context
+
+        # An asynchronous save asks again from its own thread, while training changes the names.
+        names = self._copied if in_async_metrics_context() else self._names()
+        children = {name: self._named(name) for name in names}
+        self._named(_HEADER).on_copy = self._copy
+        return children
 
     def to_restore(self, name: str, optimizer: Any) -> object | None:
         if name == _STOCK_CHILD:
@@ -116,7 +146,27 @@ class Children:
         for name, position in zip(names, positions.values(), strict=True):
             position.bind_object(child := self._named(name))
             child._update_uid = position.checkpoint.restore_uid
-        self._content.restore(header, CheckpointArrays(positions))
+        if self._content.restore(header, CheckpointArrays(positions)) and positions:
+            # Nor may it miss the arrays that a conversion has filled under other names.
+            matched = next(iter(positions.values())).checkpoint.object_by_proto_id
+            for child in map(self._named, set(self._names()) - {_HEADER, *names}):
+                matched[id(child)] = child
+
+    def _copy(self, object_map: ObjectMap) -> None:
+        """Copies the state of this moment to the host, for a save that is written later."""
+        import tensorflow as tf
+
+        names = self._names()
+        # Names are never dropped, since another checkpoint may still be writing them.
+        self._copied = list(dict.fromkeys([*self._copied, *names]))
+        for name in self._copied:
+            child = self._named(name)
+            with tf.device("CPU:0"):
+                copy = tf.identity(child.value() if name in names else 0)
+            object_map[child] = _child_class()(functools.partial(tf.convert_to_tensor, copy))
+
+    def _names(self) -> list[str]:
+        return [_HEADER, *(_ARRAY_PREFIX + key for key in self._content.array_keys())]
 
     def _named(self, name: str) -> Any:
         if name not in self._by_name:

@@ -1,15 +1,18 @@
 """The private names of Keras that the optimizer relies on."""
 
+import functools
 import inspect
 import traceback
-from collections.abc import Mapping, MutableMapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, TypeAlias, cast
 
+import h5py
 import keras
+import numpy as np
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from tf_generic_adam._compat.versions import at_least
-from tf_generic_adam._types import Variable
+from tf_generic_adam._types import Shape, Variable
 
 __all__ = ["in_stateless_scope"]
 
@@ -39,6 +42,11 @@ def show_variables(
     vars(optimizer)["_trainable_variables"] = weights
     if averages is not None:
         vars(optimizer)["_model_variables_moving_average"] = averages
+
+
+def tracked_variables(optimizer: keras.Optimizer) -> list[Variable]:
+    """Keras' own list, to which `add_variable` appends."""
+    return cast(list[Variable], optimizer._variables)
 
 
 def weights_of(optimizer: keras.Optimizer) -> list[Variable]:
@@ -76,3 +84,16 @@ def path_in_file(store: Store) -> str:
     if isinstance(store, Mapping):
         return ""
     return str(store._h5_entry_path if at_least(keras.__version__, 3, 10) else store.path)
+
+
+def arrays_in_file(store: Store, shape: Shape) -> list[Callable[[], np.ndarray]]:
+    """A reader for each array of `shape` in the whole weights file that `store` is part of."""
+    found: list[Callable[[], np.ndarray]] = []
+
+    def visit(name: str, item: object) -> None:
+        if isinstance(item, h5py.Dataset) and item.shape == shape and not item.dtype.hasobject:
+            found.append(functools.partial(np.asarray, item))
+
+    if not isinstance(store, Mapping):
+        store.h5_file.visititems(visit)
+    return found

@@ -81,6 +81,8 @@ class Options:
         self.assigned = new_variable("settings", (2, len(LIVE)), xp.precise_dtype())
         # The same in Python, since the variable may have fewer digits, or be out of reach.
         self._last_assigned: dict[str, float] = {}
+        # What a setting was before a number was assigned to it: None, or a schedule.
+        self._displaced: dict[str, Any] = {}
         self._reset_rate()
 
     @property
@@ -111,9 +113,9 @@ class Options:
 
     def assign_numbers(self, numbers: Mapping[str, float]) -> None:
         """Makes these the assigned numbers. All others are as constructed again."""
-        for name, number in numbers.items():
+        for name in numbers:
             if getattr(self.settings, name) is None and not self.is_traced:
-                self._replace(name, number)
+                self._make_numeric(name, numbers[name])
         self._last_assigned = dict(numbers)
         self._runtime.initialize(self.assigned, _stored(numbers))
 
@@ -121,24 +123,34 @@ class Options:
         self.assign_numbers({})
         self._reset_rate()
 
+    def restore_schedules(self) -> None:
+        """Puts back each schedule that a number displaced, unless a compiled step uses that."""
+        for name, before in list(self._displaced.items()):
+            if before is not None and not self.is_traced:
+                self._replace(name, before)
+
     def current(self) -> Settings:
         """The settings that the next update will apply."""
-        numbers: dict[str, Any] = self.assigned_numbers()
+        numbers = self._live_values()
         if self.rate is not None:
             numbers["learning_rate"] = float(self._runtime.read(self.rate))
         return dataclasses.replace(self.settings, **numbers)
 
     def get(self, name: str) -> Any:
-        assigned = self.assigned_numbers() if name in LIVE else {}
+        assigned = self._live_values() if name in LIVE else {}
         return assigned.get(name, getattr(self.settings, name))
 
     def set(self, name: str, value: Any) -> None:
         value, old = declared.checked(name, value), getattr(self.settings, name)
         is_number = name in LIVE and isinstance(value, float)
-        if not (is_number and isinstance(old, float)) and value != old:
-            self._replace(name, value)
         if is_number:
+            if not isinstance(old, float):
+                self._make_numeric(name, value)
             self.assign_numbers(self.assigned_numbers() | {name: value})
+        elif value is None and self._displaced.get(name, ...) is None:
+            self.assign_numbers({n: x for n, x in self.assigned_numbers().items() if n != name})
+        elif value != old:
+            self._replace(name, value)
 
     def set_rate(self, value: Any) -> None:
         if value is self.rate_source:
@@ -147,8 +159,11 @@ class Options:
             value = declared.checked("learning_rate", value)
         if self.rate is not None and not callable(value):
             self.rate.assign(value)
-        elif callable(value) or (self.is_resumed and not self.is_traced):
+        elif callable(value):
             self._replace("learning_rate", value)
+            self._reset_rate()
+        elif self.is_resumed and not self.is_traced:
+            self._make_numeric("learning_rate", value)
             self._reset_rate()
         else:
             raise TypeError(
@@ -156,7 +171,27 @@ class Options:
                 f"settable. Received: learning_rate={value!r}. Construct it with a number."
             )
 
+    def _live_values(self) -> dict[str, Any]:
+        """The hyperparameters whose values are not those in `settings`."""
+        unset = {name: None for name, before in self._displaced.items() if before is None}
+        return unset | self.assigned_numbers()
+
+    def _make_numeric(self, name: str, number: float) -> None:
+        """Makes a number of a setting that is None or a schedule.
+
+        None becomes 0, which a compiled step falls back on when the assigned number is undone.
+        """
+        before = getattr(self.settings, name)
+        self._check_may_change(name, number)
+        self._replace(name, 0.0 if before is None else number)
+        self._displaced[name] = before
+
     def _replace(self, name: str, value: Any) -> None:
+        self._check_may_change(name, value)
+        self.settings = dataclasses.replace(self.settings, **{name: value})
+        self._displaced.pop(name, None)
+
+    def _check_may_change(self, name: str, value: Any) -> None:
         until = declared.changes_until(name)
         if self.is_built if until is Until.BUILT else self.is_traced:
             raise ValueError(
@@ -164,7 +199,6 @@ class Options:
                 f"Pass it to a new optimizer. Only a number for {('learning_rate', *LIVE)} can "
                 "always be replaced by another number."
             )
-        self.settings = dataclasses.replace(self.settings, **{name: value})
 
     def _reset_rate(self) -> None:
         if callable(self.settings.learning_rate):

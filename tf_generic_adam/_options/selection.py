@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -74,7 +74,7 @@ class Selection:
         saved = self._saved_positions
         fitting = saved if saved and saved["shapes"] == _shapes(variables) else None
         paths = [path_of(variable) for variable in variables]
-        matches = {pattern: self._matches(pattern, paths, fitting) for pattern in multipliers}
+        matches = self._matches(multipliers, paths, fitting)
 
         excluded = np.array(fitting["excluded"] if fitting else self._by_saved_path(paths), bool)
         keys = {key(variable) for variable in self._excluded_variables}
@@ -108,22 +108,22 @@ class Selection:
             ]
         )
 
-    def _matches(self, pattern: str, paths: list[str], fitting: Positions | None) -> list[bool]:
-        is_saved = self._saved_positions and pattern in self._saved_positions["matches"]
-        found = fitting["matches"][pattern] if fitting and is_saved else _search(pattern, paths)
-        # In a later phase of training, or in its file, the pattern's layers may be frozen.
-        if not (any(found) or is_saved or self._choices):
-            raise ValueError(
-                f"The pattern {pattern!r} in `learning_rate_multipliers` matches no "
-                f"trainable variable. Remove it, or match paths such as {_some(paths)}"
-            )
-        if is_saved and not (any(found) or fitting or self._choices):
+    def _matches(
+        self, patterns: Iterable[str], paths: list[str], fitting: Positions | None
+    ) -> dict[str, list[bool]]:
+        """For each multiplier's pattern, which of the variables it selects."""
+        known = fitting["matches"] if fitting else {}
+        matches = {p: known[p] if p in known else _search(p, paths) for p in patterns}
+        # A later `build`, or a loaded config, has had its warning.
+        unmatched = [p for p, found in matches.items() if not (any(found) or p in known)]
+        if unmatched and not self._choices:
             warnings.warn(
-                f"The pattern {pattern!r} in `learning_rate_multipliers` no longer matches a "
-                "trainable variable.",
+                f"`learning_rate_multipliers` has {unmatched}, which no trainable variable's path "
+                "matches. For frozen layers that is as it should be: the factor applies once they "
+                f"are unfrozen. The paths are {_some(paths)}",
                 stacklevel=6,
             )
-        return found
+        return matches
 
     def _by_saved_path(self, paths: list[str]) -> list[bool]:
         # A loaded model may add or lack the outer model's name in front.

@@ -36,8 +36,8 @@ def is_schedule(value: object) -> TypeGuard[LearningRateSchedule]:
     return isinstance(value, LearningRateSchedule)
 
 
-def _sample_steps(schedule: Any) -> list[int]:
-    """Steps to check. A user's own schedule may be meant for a limited run."""
+def sample_steps(schedule: Any) -> list[int]:
+    """The steps at which a Keras schedule may turn. A user's own may be for a limited run."""
     if not type(schedule).__module__.startswith("keras."):
         return [0]
     numbers = [n for n in keras.tree.flatten(schedule.get_config()) if isinstance(n, int | float)]
@@ -47,7 +47,7 @@ def _sample_steps(schedule: Any) -> list[int]:
 
 def rate_or_decay(name: str, value: Any) -> NumberOrSchedule:
     if is_schedule(value):
-        for step in _sample_steps(value):
+        for step in sample_steps(value):
             at = float(value(keras.ops.convert_to_tensor(step, "int")))
             # A range test lets the rate grow without bound, and 0·inf is NaN far out.
             if at < -1e-9 or (step == 0 and not np.isfinite(at)):
@@ -74,7 +74,7 @@ def learning_rate(name: str, value: Any) -> Rate:
 
 def beta(name: str, value: Any) -> NumberOrSchedule:
     if is_schedule(value):
-        for step in _sample_steps(value):
+        for step in sample_steps(value):
             at = keras.ops.convert_to_tensor(step, "int")
             complement = float(schedules.complement_of(value, at))
             if not 0 < complement <= 1:

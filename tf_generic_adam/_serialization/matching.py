@@ -97,9 +97,6 @@ def _check_fits(theirs: WeightSpec, ours: WeightSpec, saved: Storage, now: Stora
         ("the shape ", theirs.shape, ours.shape),
         ("the dtype ", theirs.dtype, ours.dtype),
         ("overwrite_with_gradient=", theirs.is_overwritten, ours.is_overwritten),
-        ("state_dtype=", saved.moments_dtype(theirs), now.moments_dtype(ours)),
-        ("amsgrad=", saved.amsgrad, now.amsgrad),
-        ("use_ema=", saved.use_ema, now.use_ema),
     ]
     if calls := saved.gradient_accumulation_steps:
         what = "an open window of gradient_accumulation_steps="

@@ -4,9 +4,11 @@ import json
 import math
 from typing import TypeAlias, TypedDict
 
+import keras
 import numpy as np
+from keras.optimizers.schedules import LearningRateSchedule
 
-from tf_generic_adam._options.values import Rate, is_schedule
+from tf_generic_adam._options.values import Rate, is_schedule, sample_steps
 
 
 class ScheduleRecord(TypedDict):
@@ -52,6 +54,23 @@ def describe(rate: RateRecord) -> str:
         return f"{rate:.7g}"
     arguments = ", ".join(f"{key}={x!r}" for key, x in rate["config"].items())
     return f"{rate['class_name']}({arguments})"
+
+
+def value_at(schedule: LearningRateSchedule, step: int) -> float:
+    """NaN where the schedule fails, as a user's table of rates does past its end."""
+    try:
+        return float(schedule(keras.ops.convert_to_tensor(step, "int")))
+    except Exception:
+        return math.nan
+
+
+def is_zero_from(rate: Rate, step: int) -> bool:
+    """Whether no update from `step` on would move a weight, as far as samples show."""
+    if not is_schedule(rate):
+        return rate == 0
+    later = [step + 2**i - 1 for i in range(31)] + [x for x in sample_steps(rate) if x > step]
+    # Only TensorFlow counts in 64 bits.
+    return not any(value_at(rate, x) > 0 for x in later if x == step or x < 2**31)
 
 
 def _plain(value: object) -> object:

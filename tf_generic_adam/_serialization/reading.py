@@ -10,8 +10,14 @@ from tf_generic_adam._serialization import version_1
 from tf_generic_adam._serialization.saved import Header, SavedState, read_header
 
 
-def read(store: Mapping[str, Any]) -> SavedState:
-    """Reads the header now, and each array when it is asked for. Raises `Unreadable`."""
+def read(store: Mapping[str, Any]) -> SavedState | None:
+    """Reads the header now, and each array when it is asked for. Raises `Unreadable`.
+
+    None if the file has no optimizer, or only the step 0 and the rate of an unbuilt stock one.
+    """
+    keys = set(store.keys())
+    if not keys or (keys in ({"0"}, {"0", "1"}) and not np.any(store["0"])):
+        return None
     header = read_header(store)
     if header["version"] == 1:
         return version_1.migrate(header, store)

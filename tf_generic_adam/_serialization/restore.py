@@ -16,8 +16,11 @@ from tf_generic_adam._serialization.conversion import convert
 from tf_generic_adam._serialization.decision import Action, Decision, decide
 from tf_generic_adam._serialization.matching import LoadKind, Mismatch, match
 from tf_generic_adam._serialization.saved import Header, SavedState, Scalars, Unreadable
+from tf_generic_adam._serialization.saved_weights import SavedWeights
 from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slot_variables import ArrayReader, SlotVariables, afresh
+from tf_generic_adam._state.slots import Storage
+from tf_generic_adam._state.subclass_variables import shapes_fit
 from tf_generic_adam._state.transfer import OldPositions
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import to_array
@@ -31,9 +34,16 @@ class PendingState(NamedTuple):
     kind: LoadKind
     # What to go back to if the state turns out not to fit.
     scalars_before: Scalars
+    subclass_values_before: list[np.ndarray]
     # Holds 1, and is listed in `optimizer.variables`. Code that resets an optimizer by zeroing
     # those thereby drops this state too.
     flag: Variable
+
+    def consumed(self, storage: Storage) -> SavedState:
+        """The state, freeing each array as it is read. A conversion may read one twice."""
+        if self.header.storage.saved_at(0) != storage.saved_at(0):
+            return SavedState(self.header, self.arrays.get)
+        return SavedState(self.header, lambda key: self.arrays.pop(key, None))
 
 
 class Restorer:
@@ -45,53 +55,64 @@ class Restorer:
         # The rates that earlier optimizers of the same run were constructed with.
         self._earlier_rates: list[rates.RateRecord] = []
 
-    def load(self, store: Mapping[str, Any], kind: LoadKind) -> bool:
-        """Restores the state in `store`, or warns why not. Returns whether it did."""
+    def load(
+        self, store: Mapping[str, Any], kind: LoadKind, weights: SavedWeights | None = None
+    ) -> bool:
+        """Restores the state in `store`, or warns why not. Returns whether it did.
+
+        `weights` are the model's in the same file, if they may not have been loaded yet.
+        """
         try:
             saved = reading.read(store)
         except Unreadable as problem:
-            self._skip(problem)
+            self.skip(str(problem))
             return False
-        return self.restore(saved, kind)
+        return self.restore(saved, kind, weights)
 
-    def restore(self, saved: SavedState, kind: LoadKind) -> bool:
+    def restore(
+        self, saved: SavedState | None, kind: LoadKind, weights: SavedWeights | None = None
+    ) -> bool:
         """As `load`, for a state that has been read."""
-        state, header, slots = self.state, saved.header, self.state.slot_variables
+        state, slots = self.state, self.state.slot_variables
 
-        decision = Decision(Action.RESUME) if kind is LoadKind.COPY else decide(header, state)
-        if decision.action is Action.NEW_RUN:
-            # Numbers that were assigned to an optimizer without state are meant for the new run.
-            if slots or self._pending:
-                self.reset()
-            _warn(decision.warning)
+        decision = Decision(Action.RESUME)
+        if kind is not LoadKind.COPY:
+            has_progress = bool(self.pending) or state.has_trained()
+            decision = decide(saved.header if saved else None, state, has_progress)
+        # Numbers that were assigned to an optimizer without state are meant for the new run.
+        if decision.action is Action.NEW_RUN and (slots or self._pending):
+            self.reset()
+        if decision.action is not Action.RESUME or saved is None:
+            self._warn(decision)
             return False
 
-        if slots is None:
-            flag = state.new_variable("loaded_momentum_and_velocity", (), "float32")
-            state.runtime.initialize(flag, 1)
-            self._pending = PendingState(header, saved.arrays(), kind, self.scalars(), flag)
-        elif header.weights is None:
-            slots.assign_all(afresh)
-        elif (positions := self._match(header, slots.weights, kind)) is None:
-            return False
-        else:
-            read = convert(saved, slots.weights, slots.layout, positions, state.initial_root)
-            slots.assign_all(read)
+        header = saved.header
+        if decision.learning_rate is not None:
+            scalars = dataclasses.replace(header.scalars, learning_rate=decision.learning_rate)
+            header = dataclasses.replace(header, scalars=scalars)
+        if header.weights is not None and slots is None:
+            self._keep_until_build(header, saved.arrays(), kind)
+        elif header.weights is not None and slots is not None:
+            if (positions := self._match(header, slots.weights, kind)) is None:
+                return False
+            weights, root = weights or SavedWeights(), state.initial_root
+            slots.assign_all(convert(saved, weights, positions, slots.weights, slots.layout, root))
         self._assign_scalars(header.scalars)
-        _warn(decision.warning)
+        self._assign_subclass_variables(saved)
+        self._warn(decision)
         return True
 
     def build(self, weights: list[Variable]) -> SlotVariables:
         """Builds the optimizer's slots, and fills them from the pending state if there is one."""
         state, pending, layout = self.state, self.pending, self.state.layout_for(weights)
         read: ArrayReader = afresh
-        if pending and pending.header.weights is not None:
-            if (positions := self._match(pending.header, weights, pending.kind)) is None:
-                self._unassign_scalars(pending)
-            else:
-                # Each array is freed as its slot is filled.
-                saved = SavedState(pending.header, lambda key: pending.arrays.pop(key, None))
-                read = convert(saved, weights, layout, positions, state.initial_root)
+        if pending is None:
+            state.subclass_variables.stop_waiting()
+        elif (positions := self._match(pending.header, weights, pending.kind)) is None:
+            self._take_back(pending)
+        else:
+            saved = pending.consumed(state.storage)
+            read = convert(saved, SavedWeights(), positions, weights, layout, state.initial_root)
         slots = state.build(weights, layout, read)
         self._pending = None
         return slots
@@ -100,6 +121,14 @@ class Restorer:
         """Resets the optimizer, and forgets what was loaded."""
         self._pending, self._earlier_rates = None, []
         self.state.reset()
+
+    def skip(self, problem: str) -> None:
+        """Leaves aside a saved state that cannot be used."""
+        if self.state.slot_variables:
+            # A wrapper with as many variables may have assigned them by position already.
+            self.reset()
+        message = f"Skipping the saved state for optimizer '{self.state.name}': {problem}."
+        warnings.warn(message, stacklevel=5)
 
     @property
     def pending(self) -> PendingState | None:
@@ -135,14 +164,17 @@ class Restorer:
                     "Build it on variables of the original order and shapes, or make a new "
                     "optimizer."
                 ) from None
-            self._skip(problem)
+            self.skip(str(problem))
             return None
 
-    def _skip(self, problem: Exception) -> None:
-        if self.state.slot_variables:
-            # A wrapper with as many variables may have assigned them by position already.
-            self.reset()
-        _warn(f"Skipping the saved state for optimizer '{self.state.name}': {problem}.")
+    def _keep_until_build(
+        self, header: Header, arrays: dict[str, np.ndarray], kind: LoadKind
+    ) -> None:
+        state = self.state
+        flag = state.new_variable("loaded_momentum_and_velocity", (), "float32")
+        state.runtime.initialize(flag, 1)
+        added = [to_array(variable) for variable in state.subclass_variables.variables]
+        self._pending = PendingState(header, arrays, kind, self.scalars(), added, flag)
 
     def _assign_scalars(self, scalars: Scalars) -> None:
         state, options = self.state, self.state.options
@@ -154,8 +186,18 @@ class Restorer:
         if options.rate is not None and isinstance(scalars.learning_rate, float):
             state.runtime.initialize(options.rate, scalars.learning_rate)
 
-    def _unassign_scalars(self, pending: PendingState) -> None:
-        """Takes back the scalars of a state that does not fit, except those assigned since."""
+    def _assign_subclass_variables(self, saved: SavedState) -> None:
+        subclass, shapes = self.state.subclass_variables, saved.header.subclass_variables
+        was_built, is_built = saved.header.weights is not None, bool(self.state.slot_variables)
+        theirs, ours = [spec.shape for spec in shapes], subclass.variables
+        # An optimizer that is not built lacks the variables that `build` adds.
+        theirs = theirs if is_built else theirs[: len(ours)]
+        ours = ours if was_built else ours[: len(theirs)]
+        if shapes_fit(theirs, ours):
+            subclass.assign(saved.subclass_values(), wait_for_build=was_built and not is_built)
+
+    def _take_back(self, pending: PendingState) -> None:
+        """Undoes the load of a state that does not fit. Numbers that were assigned since stay."""
         now, loaded, before = self.scalars(), pending.header.scalars, pending.scalars_before
         numbers = {name: x for name, x in now.assigned.items() if x != loaded.assigned.get(name)}
         others = {
@@ -165,8 +207,9 @@ class Restorer:
         }
         assigned = before.assigned | numbers
         self._assign_scalars(dataclasses.replace(before, assigned=assigned, **others))
+        values = [array.copy for array in pending.subclass_values_before]
+        self.state.subclass_variables.assign(values, wait_for_build=False)
 
-
-def _warn(message: str | None) -> None:
-    if message:
-        warnings.warn(message, stacklevel=5)
+    def _warn(self, decision: Decision) -> None:
+        if decision.warning:
+            warnings.warn(f"Optimizer '{self.state.name}' {decision.warning}", stacklevel=5)

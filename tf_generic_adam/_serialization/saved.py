@@ -18,11 +18,18 @@ from tf_generic_adam._serialization.rates import RateRecord
 from tf_generic_adam._state.layout import Layout
 from tf_generic_adam._state.slot_variables import ArrayReader
 from tf_generic_adam._state.slots import Storage, WeightSpec
+from tf_generic_adam._state.subclass_variables import ArraySpec
+from tf_generic_adam._state.transfer import LazyArray
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import dtype_of
 
 VERSION = 2
 HEADER = "generic_adam"
+SUBCLASS_PREFIX = "subclass."
+OTHER_OPTIMIZER = (
+    "it was saved by another kind of optimizer (see `GenericAdam.from_adam`), or by a wrapper "
+    "such as the `LossScaleOptimizer` of mixed_float16"
+)
 
 
 class Unreadable(Exception):
@@ -51,15 +58,28 @@ class Header:
     weights: list[WeightSpec] | None
     # `gradient_accumulation_steps` is None unless a window is open.
     storage: Storage
-    # The names of the arrays.
+    # The names of the arrays of `layout`.
     keys: list[str]
+    # The variables of a subclass, which the JSON mentions only if there are any.
+    subclass_variables: Sequence[ArraySpec] = ()
+
+    @property
+    def subclass_keys(self) -> list[str]:
+        return [f"{SUBCLASS_PREFIX}{i}" for i in range(len(self.subclass_variables))]
+
+    @property
+    def all_keys(self) -> list[str]:
+        return self.keys + self.subclass_keys
 
     @functools.cached_property
     def layout(self) -> Layout:
         return Layout(self.weights or [], self.storage)
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"version": VERSION} | dataclasses.asdict(self)).encode()
+        fields = dataclasses.asdict(self)
+        if not self.subclass_variables:
+            del fields["subclass_variables"]
+        return json.dumps({"version": VERSION} | fields).encode()
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -70,7 +90,11 @@ class Header:
         weights = data["weights"] and [
             WeightSpec(**weight | {"shape": tuple(weight["shape"])}) for weight in data["weights"]
         ]
-        return cls(Scalars(**data["scalars"]), weights, Storage(**data["storage"]), data["keys"])
+        added = [
+            ArraySpec(tuple(shape), dtype) for shape, dtype in data.get("subclass_variables", ())
+        ]
+        scalars, storage = Scalars(**data["scalars"]), Storage(**data["storage"])
+        return cls(scalars, weights, storage, data["keys"], added)
 
 
 class SavedState(NamedTuple):
@@ -89,30 +113,35 @@ class SavedState(NamedTuple):
         spec = self.header.layout.entries[key]
         return np.zeros(spec.block.shape, spec.dtype)
 
+    def subclass_values(self) -> list[LazyArray]:
+        def value(key: str, spec: ArraySpec) -> np.ndarray:
+            # Unlike a slot, this may be a real uint16.
+            return self.array(key).view(spec.dtype)
+
+        pairs = zip(self.header.subclass_keys, self.header.subclass_variables, strict=True)
+        return [functools.partial(value, key, spec) for key, spec in pairs]
+
     def write(self, store: Store) -> None:
         store[HEADER] = np.frombuffer(self.header.to_bytes(), np.uint8)
-        for key in self.header.keys:
+        for key in self.header.all_keys:
             store[key] = _to_stored(self.array(key))
         # A stock optimizer or wrapper that finds as many entries as it has variables reads them
         # by position, and fails. It has up to 8, and up to 6 for each trained variable.
-        count, trained = 1 + len(self.header.keys), len(self.header.weights or ())
+        count, trained = 1 + len(self.header.all_keys), len(self.header.weights or ())
         while any(0 < count - slots * trained <= 8 for slots in range(7)):
             store[f"padding_{count}"] = np.zeros((), np.uint8)
             count += 1
 
     @classmethod
     def of_store(cls, header: Header, store: Mapping[str, Any]) -> Self:
-        require_entries(header.keys, store)
-        keys = set(header.keys)
+        require_entries(header.all_keys, store)
+        keys = set(header.all_keys)
         return cls(header, lambda key: from_stored(store[key]) if key in keys else None)
 
 
 def read_header(store: Mapping[str, Any]) -> dict[str, Any]:
     if HEADER not in store.keys():  # noqa: SIM118, as older stores have no `in`.
-        raise Unreadable(
-            "it was saved by another kind of optimizer (see `GenericAdam.from_adam`), or by a "
-            "wrapper such as the `LossScaleOptimizer` of mixed_float16"
-        )
+        raise Unreadable(OTHER_OPTIMIZER)
     return dict(json.loads(np.asarray(store[HEADER]).tobytes()))
 
 
@@ -131,8 +160,9 @@ def from_stored(entry: Any) -> np.ndarray:
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
 
 
-def checksum(variable: Variable) -> int:
-    """The CRC-32 of a variable's values."""
-    # `to_array` would copy it twice.
-    values = np.asarray(variable.numpy(), dtype_of(variable))
+def checksum(values: Variable | np.ndarray) -> int:
+    """The CRC-32 of the values' bytes."""
+    if not isinstance(values, np.ndarray):
+        # `to_array` would copy it twice.
+        values = np.asarray(values.numpy(), dtype_of(values))
     return zlib.crc32(values.reshape(-1).view(np.uint8).data)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf_generic_adam._serialization.restore import Restorer
-from tf_generic_adam._serialization.saved import Header, SavedState, checksum
+from tf_generic_adam._serialization.saved import SUBCLASS_PREFIX, Header, SavedState, checksum
 from tf_generic_adam._state.layout import Layout
 from tf_generic_adam._state.slot_variables import WINDOW, afresh, keys_of
 
@@ -17,9 +17,21 @@ def snapshot(restorer: Restorer, with_checksums: bool = True) -> SavedState:
 
     A loaded state that still waits for `build` is saved again as it came.
     """
-    state, slots = restorer.state, restorer.state.slot_variables
+    state = restorer.state
     state.check_no_update_was_lost()
-    scalars = restorer.scalars()
+    header, read_slots = _without_subclass(restorer, with_checksums)
+
+    def read(key: str) -> np.ndarray | None:
+        if key.startswith(SUBCLASS_PREFIX):
+            return state.subclass_variables.read(int(key.removeprefix(SUBCLASS_PREFIX)))
+        return read_slots(key)
+
+    specs = state.subclass_variables.specs()
+    return SavedState(dataclasses.replace(header, subclass_variables=specs), read)
+
+
+def _without_subclass(restorer: Restorer, with_checksums: bool) -> SavedState:
+    state, slots, scalars = restorer.state, restorer.state.slot_variables, restorer.scalars()
     if pending := restorer.pending:
         return SavedState(dataclasses.replace(pending.header, scalars=scalars), pending.arrays.get)
     if slots is None:

@@ -62,9 +62,9 @@ def arguments_of(stock: keras.optimizers.Adam) -> dict[str, Any]:
 
 
 def state_of(stock: keras.optimizers.Adam, settings: Settings) -> SavedState:
-    """The state of `stock`, as if a `GenericAdam` with `settings` had saved it."""
+    """The state of `stock`, for a `GenericAdam` with `settings`, which may differ from its own."""
     weights = [WeightSpec.of(variable) for variable in compat.weights_of(stock)]
-    calls = settings.gradient_accumulation_steps or 1
+    calls = stock.gradient_accumulation_steps or 1
     updates, window = divmod(int(to_array(stock.variables[0])), calls)
 
     def slot(ending: str) -> dict[int, Variable]:
@@ -93,10 +93,11 @@ def state_of(stock: keras.optimizers.Adam, settings: Settings) -> SavedState:
         )
 
     with np.errstate(divide="ignore"):
-        logs = np.maximum(np.log([settings.beta_1, settings.beta_2]), LOG_ZERO)
+        logs = np.maximum(np.log([float(stock.beta_1), float(stock.beta_2)]), LOG_ZERO)
     log_products = np.tile(updates * logs, (len(weights), 1))
     state = UnpackedState(slots, log_products, np.array(window), np.ones(len(weights), bool))
-    layout = Layout(weights, Storage.of(settings).saved_at(window))
+    storage = Storage(None, bool(stock.amsgrad), bool(stock.use_ema), False, calls)
+    layout = Layout(weights, storage.saved_at(window))
     rate = rates.record(settings.learning_rate)
     header = Header(Scalars(updates, 0, rate, {}, [rate]), weights, layout.storage, keys_of(layout))
     return SavedState(header, pack(state, layout))

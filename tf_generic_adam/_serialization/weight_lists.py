@@ -28,7 +28,10 @@ def load_list(restorer: Restorer, weights: Sequence[Any]) -> None:
         "Take them from a GenericAdam with the same options and variables, or see "
         "`GenericAdam.from_adam`."
     )
-    variables = state.variables
+    variables, added = state.variables, state.subclass_variables.variables
+    # Lists from earlier releases lack the variables of a subclass.
+    if len(arrays) == len(variables) - len(added):
+        variables = variables[: len(arrays)]
     if len(arrays) != len(variables):
         raise ValueError(
             f"`weights` must match the {len(variables)} entries of `optimizer.variables`. "

@@ -1,6 +1,6 @@
 """All the variables of one optimizer."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
@@ -8,8 +8,15 @@ from tf_generic_adam._backend.runtime import Runtime
 from tf_generic_adam._options.options import Options
 from tf_generic_adam._state import transfer
 from tf_generic_adam._state.layout import Layout
-from tf_generic_adam._state.slot_variables import ArrayReader, SlotVariables, VariableMaker, afresh
+from tf_generic_adam._state.slot_variables import (
+    WINDOW,
+    ArrayReader,
+    SlotVariables,
+    VariableMaker,
+    afresh,
+)
 from tf_generic_adam._state.slots import Slots, Storage, WeightSpec
+from tf_generic_adam._state.subclass_variables import SubclassVariables
 from tf_generic_adam._state.transfer import LazyArray, OldPositions
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import to_array
@@ -24,11 +31,13 @@ class OptimizerState:
         options: Options,
         runtime: Runtime,
         new_variable: VariableMaker,
-        iterations: Variable,
+        tracked: list[Variable],
     ) -> None:
+        """`tracked` is Keras' list of the optimizer's variables, which begins with the step."""
         self.name, self.options, self.runtime = name, options, runtime
         self.new_variable = new_variable
-        self.iterations = iterations
+        self.iterations = tracked[0]
+        self.subclass_variables = SubclassVariables(tracked, runtime)
         self.skipped_updates = new_variable("skipped_updates", (), "int")
         self.slot_variables: SlotVariables | None = None
         # The position of each trained variable, by its key.
@@ -41,7 +50,8 @@ class OptimizerState:
     def variables(self) -> list[Variable]:
         rate = [] if self.options.rate is None else [self.options.rate]
         slots = self.slot_variables.variables if self.slot_variables else []
-        return [self.iterations, *rate, self.skipped_updates, self.options.assigned, *slots]
+        scalars = [self.iterations, *rate, self.skipped_updates, self.options.assigned]
+        return scalars + slots + self.subclass_variables.variables
 
     @property
     def storage(self) -> Storage:
@@ -76,10 +86,26 @@ class OptimizerState:
 
     def reset(self) -> None:
         self.options.reset()
+        self.subclass_variables.stop_waiting()
         for counter in (self.iterations, self.skipped_updates):
             self.runtime.initialize(counter, 0)
         if self.slot_variables:
             self.slot_variables.assign_all(afresh)
+
+    def reset_slots(self, positions: Collection[int]) -> None:
+        """Starts the variables at `positions` afresh, in place, also within their packs."""
+        slots = self.slot_variables
+        assert slots is not None
+        kept = [None if i in positions else i for i in range(len(slots.weights))]
+        read = self._carried_over(slots, slots.weights, slots.layout, kept)
+        unchanged = transfer.unchanged_keys(slots.layout, slots.layout, kept)
+        for key in slots.by_key.keys() - unchanged.keys():
+            slots.assign(key, read(key))
+
+    def has_trained(self) -> bool:
+        """Whether there has been an update, or a call towards one."""
+        slots = self.slot_variables
+        return slots is not None and bool(slots.has_started(self.runtime) or slots.read(WINDOW))
 
     def check_no_update_was_lost(self) -> None:
         if any(not np.array_equal(to_array(v), last) for v, last in self._retired):
