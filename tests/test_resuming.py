@@ -10,6 +10,7 @@ import pytest
 from helpers import (
     BACKEND,
     apply,
+    assert_close,
     assert_same,
     no_warnings,
     one_warning,
@@ -97,14 +98,19 @@ def test_built_at_another_rate_resumes_at_that_rate(save, old, new, names, tmp_p
         save(tuned, tmp_path)(tuned)
 
 
+def wrapped(rate):
+    model = small_model(keras.optimizers.LossScaleOptimizer(GenericAdam(rate)))
+    model.optimizer.build(model.weights)
+    return model
+
+
 def test_another_rate_inside_a_wrapper_that_loads_by_position(tmp_path):
-    model, tuned = (
-        after_updates(count, keras.optimizers.LossScaleOptimizer(GenericAdam(rate)))
-        for count, rate in [(3, 0.5), (0, 0.25)]
-    )
+    model, tuned = wrapped(0.5), wrapped(0.25)
+    train(model, 3)
     with one_warning("resumes.*0.5 .* 0.25"):
         weights_file(model, tmp_path)(tuned)
-    assert (int(tuned.optimizer.iterations), float(tuned.optimizer.learning_rate)) == (3, 0.25)
+    inner = tuned.optimizer.inner_optimizer
+    assert (int(inner.iterations), float(inner.learning_rate)) == (3, 0.25)
 
 
 def test_backup_and_restore_with_a_longer_schedule(tmp_path):
@@ -273,9 +279,8 @@ def test_the_way_to_checkpoint_a_multi_optimizer(tmp_path):
 
 
 def test_the_way_to_set_a_loss_scale_optimizers_weights():
-    model, other = (
-        after_updates(count, keras.optimizers.LossScaleOptimizer(GenericAdam())) for count in (3, 0)
-    )
+    model, other = wrapped(0.5), wrapped(0.5)
+    train(model, 3)
     other.optimizer.set_weights([v.numpy() for v in model.optimizer.variables])
     other.optimizer.inner_optimizer.set_weights(model.optimizer.inner_optimizer.get_weights())
     assert_same(other.optimizer.variables, model.optimizer.variables)
@@ -327,7 +332,10 @@ def test_a_weight_decay_that_was_none_is_undone_too(save, tmp_path):
     train(model, 1)
     load(model)
     assert model.optimizer.weight_decay is None
-    assert_go_on_alike(model, control)
+    for each in (model, control):
+        train(each, 2)
+    # The compiled step now decays by 0, which may round in another way.
+    assert_close(model.weights, map(value, control.weights), 1e-6)
 
 
 def named_model(optimizer):

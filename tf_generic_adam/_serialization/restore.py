@@ -41,7 +41,8 @@ class PendingState(NamedTuple):
 
     def consumed(self, storage: Storage) -> SavedState:
         """The state, freeing each array as it is read. A conversion may read one twice."""
-        if self.header.storage.saved_at(0) != storage.saved_at(0):
+        # An accumulation window is never converted, so it is left out of the comparison.
+        if self.header.storage.saved_at(window=0) != storage.saved_at(window=0):
             return SavedState(self.header, self.arrays.get)
         return SavedState(self.header, lambda key: self.arrays.pop(key, None))
 
@@ -75,6 +76,7 @@ class Restorer:
         """As `load`, for a state that has been read."""
         state, slots = self.state, self.state.slot_variables
 
+        # Decide. A copy always resumes.
         decision = Decision(Action.RESUME)
         if kind is not LoadKind.COPY:
             has_progress = bool(self.pending) or state.has_trained()
@@ -85,18 +87,19 @@ class Restorer:
         if decision.action is not Action.RESUME or saved is None:
             self._warn(decision)
             return False
+        header = saved.header.with_rate(decision.learning_rate)
 
-        header = saved.header
-        if decision.learning_rate is not None:
-            scalars = dataclasses.replace(header.scalars, learning_rate=decision.learning_rate)
-            header = dataclasses.replace(header, scalars=scalars)
-        if header.weights is not None and slots is None:
+        # Convert and assign the slots, one array at a time.
+        if header.weights is None:
+            pass  # The saved optimizer had none.
+        elif slots is None:
             self._keep_until_build(header, saved.arrays(), kind)
-        elif header.weights is not None and slots is not None:
-            if (positions := self._match(header, slots.weights, kind)) is None:
-                return False
+        elif (positions := self._match(header, slots.weights, kind)) is None:
+            return False
+        else:
             weights, root = weights or SavedWeights(), state.initial_root
             slots.assign_all(convert(saved, weights, positions, slots.weights, slots.layout, root))
+
         self._assign_scalars(header.scalars)
         self._assign_subclass_variables(saved)
         self._warn(decision)

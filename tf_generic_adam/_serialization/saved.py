@@ -75,6 +75,13 @@ class Header:
     def layout(self) -> Layout:
         return Layout(self.weights or [], self.storage)
 
+    def with_rate(self, learning_rate: float | None) -> Self:
+        """The same header with another latest rate, if one is given."""
+        if learning_rate is None:
+            return self
+        scalars = dataclasses.replace(self.scalars, learning_rate=learning_rate)
+        return dataclasses.replace(self, scalars=scalars)
+
     def to_bytes(self) -> bytes:
         fields = dataclasses.asdict(self)
         if not self.subclass_variables:
