@@ -23,7 +23,7 @@ class Tracking(GenericAdam):
         super().build(variables)
         self.sums = [self.add_variable_from_reference(v, "sum") for v in variables]
         for total, variable in zip(self.sums, variables):
-            total.assign(value(variable))
+            total.assign(variable + 0.0)
 
     def apply(self, grads, trainable_variables=None):
         super().apply(grads, trainable_variables)
