@@ -103,7 +103,7 @@ class BackendRuntime(Runtime):
         # not. But XLA can only do away with the conditional around us if there is no loop in it.
         before = [variable.value for variable in variables]
         if is_nested and not self.is_on_cpu(variables[0]):
-            values = [*map(functools.partial(jnp.where, condition), after(before), before)]
+            values = [jnp.where(condition, *x) for x in zip(after(before), before, strict=True)]
         else:
             _, values = jax.lax.while_loop(
                 lambda carry: carry[0], lambda carry: (False, after(carry[1])), (condition, before)

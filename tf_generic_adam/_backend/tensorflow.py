@@ -216,7 +216,7 @@ class BackendRuntime(Runtime):
     def merged(self, rows: Rows, variable: Variable) -> Rows:
         with self._on_host_of(variable):
             ids = sparse.distinct(rows.indices, variable.shape[0])
-        return Rows(ids.rows, tf.math.unsorted_segment_sum(rows.values, ids.places, ids.count))
+        return Rows(ids.rows, tf.math.unsorted_segment_sum(rows.values, ids.places, ids.length))
 
     def _on_host_of(self, variable: Variable) -> Context:
         """Where ids are examined. A GPU would send the host each size and verdict on its own."""

@@ -20,7 +20,7 @@ class Distinct(NamedTuple):
     rows: Tensor
     # For each given index, its place in `rows`.
     places: Tensor
-    count: Tensor
+    length: Tensor
 
 
 def check_range(indices: Tensor, table: Variable) -> tf.Operation:

@@ -28,7 +28,7 @@ def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) 
     width = 1 if operands.mask is None else math.prod(whole) // math.prod(operands.mask.shape)
     length = math.prod(whole) // width
     height = _height(length, width)
-    arrays, operands = (map_record(_flattened, each) for each in (arrays, operands))
+    arrays, operands = map_record(_flattened, arrays), map_record(_flattened, operands)
 
     def tile(turn: Tensor | int) -> tuple[Tensor, Operands]:
         # The last tile overlaps the one before, whose rows it must leave as they are.

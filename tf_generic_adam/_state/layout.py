@@ -6,8 +6,8 @@ here are part of the file format.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,6 @@ SMALL = 2**15
 PACK_VALUES = 2**20
 # Each row of a pack belongs to one variable, so that its coefficients can be broadcast.
 ROW = 32
-
-# The array under a key, or None where the state starts afresh.
-Read: TypeAlias = Callable[[str], np.ndarray | None]
 
 
 class Block:

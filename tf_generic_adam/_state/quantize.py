@@ -61,7 +61,7 @@ class _Code(NamedTuple):
         last = float(np.int32(self.first + (self.levels - 1 << self.dropped_bits)).view("float32"))
         shifted = number + self.offset
         # Written so that NaN, too, becomes the last code.
-        bits = xp.bitcast(xp.where(~(shifted < last), last, shifted), "int32") - self.first
+        bits = xp.bitcast(xp.where(shifted < last, shifted, last), "int32") - self.first
         return xp.right_shift(bits + _leading(dither, self.dropped_bits), self.dropped_bits)
 
     def decode(self, code: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ WINDOW = "window"
 LOG_ZERO = -1000.0
 
 # A block's slot is one variable, or for a pack's weights and averages one for each member.
-Held: TypeAlias = Variable | list[Variable]
+BlockVariables: TypeAlias = Variable | list[Variable]
 # Gives the array under one of `keys_of(layout)`, or None where that starts afresh.
 ArrayReader: TypeAlias = Callable[[str], np.ndarray | None]
 
@@ -183,9 +183,9 @@ class SlotVariables:
         entries = self.layout.entries_by_member[position]
         return Slots(**{slot: self.by_key[spec.key] for slot, spec in entries.items()})
 
-    def _slots_of(self, block: Block) -> Slots[Held]:
+    def _slots_of(self, block: Block) -> Slots[BlockVariables]:
         weights = [self.weights[i] for i in block.members]
-        slots = Slots[Held](*self._variables_of(block.members[0]))
+        slots = Slots[BlockVariables](*self._variables_of(block.members[0]))
         if not block.is_pack:
             return slots._replace(weights=weights[0])
         averages = [x for i in block.members if (x := self._variables_of(i).average) is not None]

@@ -11,7 +11,7 @@ from tf_generic_adam._backend.runtime import Runtime
 from tf_generic_adam._backend.tiling import Operands, Tiling, Workload, at_once, map_record
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._state.layout import SMALL, Block
-from tf_generic_adam._state.slot_variables import Held, SlotVariables
+from tf_generic_adam._state.slot_variables import BlockVariables, SlotVariables
 from tf_generic_adam._state.slots import Slots
 from tf_generic_adam._types import Gradient, Rows, Shape, Tensor, Variable
 from tf_generic_adam._update import kernels, packing
@@ -68,7 +68,12 @@ class KernelRunner(NamedTuple):
             return Operands(xp.cast(0, block.first.working_dtype), ~_touched(rows, block.shape))
 
     def run(
-        self, kernel: Kernel, block: Block, slots: Slots[Held], operands: Operands, args: KernelArgs
+        self,
+        kernel: Kernel,
+        block: Block,
+        slots: Slots[BlockVariables],
+        operands: Operands,
+        args: KernelArgs,
     ) -> None:
         """Writes the kernel's results to `slots`."""
         with self.runtime.on_device_of(self.first_weight(block)):
@@ -82,7 +87,12 @@ class KernelRunner(NamedTuple):
             self.runtime.run(function, slots, operands, args, owner, jit=jit, flat=flat)
 
     def _run_on_pack(
-        self, kernel: Kernel, pack: Block, slots: Slots[Held], operands: Operands, args: KernelArgs
+        self,
+        kernel: Kernel,
+        pack: Block,
+        slots: Slots[BlockVariables],
+        operands: Operands,
+        args: KernelArgs,
     ) -> None:
         """A pack's moments are one variable each. Its weights and averages must be joined."""
         runtime, on_cpu = self.runtime, self.runtime.is_on_cpu(self.first_weight(pack))
@@ -157,7 +167,7 @@ def _on_block(kernel: Kernel, tiling: Tiling, with_barrier: bool) -> Callable[..
     return on_block
 
 
-def _can_step_without_weights(pack: Block, slots: Slots[Held], args: KernelArgs) -> bool:
+def _can_step_without_weights(pack: Block, slots: Slots[BlockVariables], args: KernelArgs) -> bool:
     """Whether the step is a plain addition to the weights, which then need not be joined."""
     has_decay = args.coefficients is not None and args.coefficients.decay is not None
     moments: Slots[Any] = slots._replace(weights=None)

@@ -1,7 +1,7 @@
 """One update, step by step. Start at `Update._update`."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ from tf_generic_adam._options.options import Hyperparameters
 from tf_generic_adam._state.layout import Block
 from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slots import headroom
-from tf_generic_adam._types import Gradient, Tensor, present
+from tf_generic_adam._types import Gradient, Tensor, Variable, present
 from tf_generic_adam._update import coefficients, kernels, norms
 from tf_generic_adam._update.kernel_runner import KernelRunner
 from tf_generic_adam._update.kernels import Kernel, KernelArgs
@@ -121,8 +121,8 @@ class Update:
             return None
         by_block = gradients.by_block
         if gradients.ends_window:
-            slots = self.slot_variables.slots
-            by_block = {b: Operands(self.runtime.read(slots[b].gradient_sum)) for b in by_block}
+            sums = {b: cast(Variable, s.gradient_sum) for b, s in self.slot_variables.slots.items()}
+            by_block = {block: Operands(self.runtime.read(x)) for block, x in sums.items()}
         unscaled = norms.of_each(by_block, self.runner)
         return unscaled if gradients.scale is None else unscaled * gradients.scale
 
@@ -183,7 +183,8 @@ class Update:
         if gradients.ends_window:
             # Always true, but XLA cannot know. Given plain zeros, it would write them too early,
             # and keep a copy of the sums for the step.
-            args = args._replace(empties=~(present(gradients.scale) * xp.max(new_products) > 0.0))
+            negative = present(gradients.scale) * xp.max(new_products)
+            args = args._replace(empties=(negative <= 0.0) | ~xp.isfinite(negative))
         if settings.initial_accumulator_value:
             # The slots start at v_0, unless a user has zeroed them.
             root = precise(settings.initial_accumulator_value**0.5)
