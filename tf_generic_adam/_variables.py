@@ -34,7 +34,13 @@ def to_array(value: Variable | Tensor | np.ndarray) -> np.ndarray:
     if isinstance(value, np.ndarray | np.generic):
         return np.array(value)
     dtype = dtype_of(value)
-    return np.asarray(keras.ops.convert_to_numpy(keras.ops.convert_to_tensor(value, dtype)), dtype)
+    tensor = keras.ops.convert_to_tensor(value, dtype)
+    if not getattr(tensor, "is_fully_addressable", True) and not tensor.is_fully_replicated:
+        # On JAX, other processes hold parts of it. All of them must be making this call.
+        from jax.experimental.multihost_utils import process_allgather
+
+        tensor = process_allgather(tensor, tiled=True)
+    return np.asarray(keras.ops.convert_to_numpy(tensor), dtype)
 
 
 def largest(dtype: str) -> float:

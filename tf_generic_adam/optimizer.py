@@ -58,10 +58,13 @@ class GenericAdam(keras.optimizers.Optimizer):
         nesterov: Look one update ahead with the momentum, as in Dozat's Nadam.
         maximize: Climb: the gradient is negated.
         jit_compile: Compile the update with XLA, whatever the model's own setting. "auto" does
-            so wherever the device has XLA.
+            so wherever the device has XLA. On PyTorch it is `torch.compile`, which "auto" uses
+            on a GPU that has Triton.
         lazy: A sparse gradient changes only its own rows of m, v and x.
         state_dtype: Storage of the moments: "int8", "bfloat16", "float32" or "float64". None is
             float32, or float64 for float64 weights.
+        shard_state: Under `keras.distribution` on JAX, each device keeps only its part of the
+            state.
         skip_nonfinite: Drop an update that holds NaN or infinity, and count it in
             `skipped_updates`.
         learning_rate_multipliers: `{regular expression: factor}`. The first expression found
@@ -91,6 +94,7 @@ class GenericAdam(keras.optimizers.Optimizer):
     jit_compile: bool | str
     lazy: bool
     state_dtype: str | None
+    shard_state: bool
     skip_nonfinite: bool
     learning_rate_multipliers: Mapping[str, float] | None
     weight_decay: float | LearningRateSchedule | None
@@ -118,6 +122,7 @@ class GenericAdam(keras.optimizers.Optimizer):
         jit_compile: bool | str = "auto",
         lazy: bool = False,
         state_dtype: str | None = None,
+        shard_state: bool = False,
         skip_nonfinite: bool = False,
         learning_rate_multipliers: Mapping[str, float] | None = None,
         weight_decay: float | LearningRateSchedule | None = None,
@@ -230,7 +235,7 @@ class GenericAdam(keras.optimizers.Optimizer):
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """With `use_ema`, sets the variables to their moving averages. `fit` calls it last.
 
-        It also raises what a compiled step could not: that a beta's schedule has left its range.
+        It also raises what a compiled step could not: that a schedule has left its range.
         """
         state, runtime = self._state, self._state.runtime
         if state.slot_variables is None:
@@ -269,6 +274,8 @@ class GenericAdam(keras.optimizers.Optimizer):
         if state.slot_variables and keys == list(state.positions):
             return
         with state.runtime.outside_trace():
+            if state.options.settings.shard_state:
+                state.runtime.check_can_shard_state()
             for variable in variables:
                 state.runtime.check_placement(variable)
             slot_variables = self._restorer.build(variables)

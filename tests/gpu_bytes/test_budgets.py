@@ -24,7 +24,8 @@ SCHEDULE = {"learning_rate": keras.optimizers.schedules.CosineDecay(0.1, 99), "w
 
 @pytest.mark.parametrize(
     "dtype, state_dtype, moved",
-    [("float32", None, 28), ("float32", "bfloat16", 20), ("float32", "int8", 16)],
+    [("float32", None, 28), ("float32", "bfloat16", 20), ("float32", "int8", 16)]
+    + [("bfloat16", None, 26), ("bfloat16", "int8", 12)],
 )
 def test_plain_and_with_loss_scaling(dtype, state_dtype, moved):
     assert cost(GenericAdam(state_dtype=state_dtype), dtype) == Cost(moved, moved, 0, 0)

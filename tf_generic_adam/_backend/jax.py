@@ -10,10 +10,12 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
+from tf_generic_adam._backend import jax_sharding
 from tf_generic_adam._backend.arrays import call_one
 from tf_generic_adam._backend.numpy import arrays_like_numpy
 from tf_generic_adam._backend.runtime import Context, Function, Runtime
-from tf_generic_adam._types import Rows, Tensor, TensorLike, Variable
+from tf_generic_adam._compat.optimizer import HAS_LAYOUTS, layout_of
+from tf_generic_adam._types import Rows, Shape, Tensor, TensorLike, Variable
 
 
 def _cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -32,28 +34,35 @@ ARRAYS = dataclasses.replace(
 _jit = functools.cache(jax.jit)
 
 
-def _resharded(tensor: Tensor, like: Tensor | None) -> Tensor:
-    """`tensor` with the sharding of `like`, or with none.
-
-    Only over a mesh's explicit axes is a sharding part of the type. Over others, XLA chooses.
-    """
-    own = jax.typeof(tensor).sharding
-    wanted = jax.sharding.PartitionSpec() if like is None else jax.typeof(like).sharding.spec
-    if not any(own.spec) and not any(wanted):
-        return tensor
-    # Outside a trace, only the array itself knows its devices.
-    source: Any = like if any(wanted) else tensor
-    mesh = (jax.typeof(source) if isinstance(source, jax.core.Tracer) else source).sharding.mesh
-    return jax.sharding.reshard(tensor, jax.sharding.NamedSharding(mesh, wanted))
-
-
 class BackendRuntime(Runtime):
     def outside_trace(self) -> Context:
         return jax.ensure_compile_time_eval()
 
+    def slot_layout(
+        self, weight: Variable, pack: Shape | None, shard_state: bool
+    ) -> dict[str, Any]:
+        sharding = None if pack else jax_sharding.sharding_of(weight)
+        if shard_state:
+            sharding = jax_sharding.over_batch_axis(weight, pack)
+        if shard_state and sharding and not HAS_LAYOUTS:
+            raise ValueError("`shard_state` needs Keras 3.10 or later. Received: shard_state=True")
+        if sharding and HAS_LAYOUTS:
+            return {"layout": sharding}
+        return super().slot_layout(weight, pack, shard_state)
+
+    def keep_layouts(self, variables: Sequence[Variable]) -> None:
+        for variable in variables:
+            if self.is_traced(variable.value) and (layout := layout_of(variable)) is not None:
+                sharding = getattr(layout, "backend_layout", layout)
+                anywhere = jax.sharding.NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
+                variable.assign(jax.lax.with_sharding_constraint(variable.value, anywhere))
+
     def initialize(self, variable: Variable, value: TensorLike) -> None:
         # `fit` donates every variable's buffer, so no two may share one.
-        variable.assign(jax.device_put(np.array(value, variable.dtype)))
+        if isinstance(value, jax.Array):
+            variable.assign(jnp.array(value, variable.dtype, copy=True))
+        else:
+            variable.assign(jax.device_put(np.array(value, variable.dtype)))
 
     def peek(self, variable: Variable) -> np.ndarray | None:
         # Within an epoch, `fit` takes the values out of the variables.
@@ -72,13 +81,13 @@ class BackendRuntime(Runtime):
         return True
 
     def unsharded(self, tensor: Tensor) -> Tensor:
-        return _resharded(tensor, None)
+        return jax_sharding.resharded(tensor, None)
 
     def laid_out_like(self, gradient: Tensor | Rows, variable: Variable) -> Tensor | Rows:
-        return _resharded(cast(Tensor, gradient), variable.value)
+        return jax_sharding.resharded(cast(Tensor, gradient), variable.value)
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        variable.assign(_resharded(value, variable.value))
+        variable.assign(jax_sharding.resharded(value, variable.value))
 
     def compiled(self, kernel: Function, jit: bool) -> Function:
         return cast(Function, _jit(kernel)) if jit else kernel

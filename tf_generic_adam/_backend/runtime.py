@@ -8,7 +8,8 @@ import keras
 import numpy as np
 
 from tf_generic_adam._backend.tiling import Record, Tiling, Workload, at_once, map_record
-from tf_generic_adam._types import Gradient, Rows, Tensor, TensorLike, Variable
+from tf_generic_adam._compat.optimizer import layout_arguments
+from tf_generic_adam._types import Gradient, Rows, Shape, Tensor, TensorLike, Variable
 from tf_generic_adam._variables import dtype_of, to_array
 
 Context: TypeAlias = contextlib.AbstractContextManager[object]
@@ -32,6 +33,15 @@ class Runtime:
     def placed_with(self, variable: Variable) -> Context:
         """A context that makes new variables where `variable` lives."""
         return contextlib.nullcontext()
+
+    def slot_layout(
+        self, weight: Variable, pack: Shape | None, shard_state: bool
+    ) -> dict[str, Any]:
+        """The arguments that spread a new slot of `weight`, or of its `pack`, over devices."""
+        return {} if pack else layout_arguments(weight)
+
+    def check_can_shard_state(self) -> None:
+        """Refuses `shard_state` if there are several devices, and it would do nothing."""
 
     def placed_for_branching(self) -> Context:
         """A context that makes new variables where Python can branch on them without a wait."""
@@ -126,6 +136,9 @@ class Runtime:
     def add_all(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
         for variable, value in zip(variables, values, strict=True):
             self.add(variable, value)
+
+    def keep_layouts(self, variables: Sequence[Variable]) -> None:
+        """Keeps the compiler from leaving new values sharded as their operands were."""
 
     # Kernels
 

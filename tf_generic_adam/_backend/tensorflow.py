@@ -172,6 +172,14 @@ class BackendRuntime(Runtime):
     def placed_with(self, variable: Variable) -> Context:
         return cast(Context, self.strategy.extended.colocate_vars_with(_native(variable)))
 
+    def check_can_shard_state(self) -> None:
+        if self.replicas() > 1:
+            raise ValueError(
+                f"On TensorFlow, each of the {self.replicas()} replicas holds all of the state. To "
+                "spread it, train on a parameter server, or use Keras' JAX backend with "
+                "`keras.distribution`. Received: shard_state=True"
+            )
+
     def check_placement(self, variable: Variable) -> None:
         if not self.strategy.extended.variable_created_in_scope(_native(variable)):
             raise ValueError(

@@ -142,6 +142,14 @@ class BackendRuntime(Runtime):
         # In a model with `jit_compile=True`, the update still compiles its own kernels.
         return cast(Function, torch.compiler.disable(function))
 
+    def check_can_shard_state(self) -> None:
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            raise ValueError(
+                "On PyTorch, the state is sharded only as its variable is. Shard the variables "
+                "with `keras.distribution.ModelParallel`, or use Keras' JAX backend. "
+                "Received: shard_state=True"
+            )
+
     def placed_for_branching(self) -> Context:
         return cast(Context, keras.device("cpu"))
 

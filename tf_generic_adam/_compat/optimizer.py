@@ -19,7 +19,7 @@ __all__ = ["in_stateless_scope"]
 # The entries of one object in a weights file.
 Store: TypeAlias = MutableMapping[str, Any]
 
-_HAS_LAYOUTS = {
+HAS_LAYOUTS = {
     "jax": at_least(keras.__version__, 3, 10),
     "torch": at_least(keras.__version__, 3, 16),
 }.get(keras.backend.backend(), False)
@@ -71,12 +71,17 @@ def calling_loss_scaler(optimizer: keras.Optimizer) -> keras.optimizers.LossScal
     return None
 
 
-def layout_arguments(variable: keras.Variable) -> dict[str, Any]:
+def layout_of(variable: Any) -> Any:
+    """The layout that `keras.distribution` or an argument has given a variable, or None."""
+    return variable._layout
+
+
+def layout_arguments(variable: Variable) -> dict[str, Any]:
     """Arguments that shard a new variable as `keras.distribution` shards `variable`.
 
     Before Keras 3.10, a variable's name alone decides.
     """
-    return {"layout": variable._layout} if _HAS_LAYOUTS else {}
+    return {"layout": layout_of(variable)} if HAS_LAYOUTS else {}
 
 
 def path_in_file(store: Store) -> str:

@@ -39,6 +39,7 @@ class Settings:
     jit_compile: bool | str = _setting(values.flag_or_auto)
     lazy: bool = _setting(_checks.flag, Until.BUILT)
     state_dtype: str | None = _setting(values.optional(values.state_dtype), Until.BUILT)
+    shard_state: bool = _setting(_checks.flag, Until.BUILT)
     skip_nonfinite: bool = _setting(_checks.flag)
     learning_rate_multipliers: Mapping[str, float] | None = _setting(
         values.optional(values.multipliers), Until.BUILT

@@ -8,12 +8,12 @@ import numpy as np
 from tf_generic_adam._backend import xp
 from tf_generic_adam._serialization.saved import SavedState
 from tf_generic_adam._serialization.saved_weights import SavedWeights
-from tf_generic_adam._state import quantize, transfer
+from tf_generic_adam._state import quantize, remainder, transfer
 from tf_generic_adam._state.layout import Layout
 from tf_generic_adam._state.slot_variables import ArrayReader
 from tf_generic_adam._state.slots import Slots
 from tf_generic_adam._state.transfer import LazyArray, OldPositions
-from tf_generic_adam._types import Tensor, Variable
+from tf_generic_adam._types import Tensor, Variable, present
 from tf_generic_adam._variables import to_array
 
 # Quantizing makes a dozen temporaries on the device, so it takes this many values at a time.
@@ -41,7 +41,8 @@ def convert(
     def convert_one(position: int, slots: Slots[LazyArray]) -> Slots[LazyArray]:
         spec = None if (i := saved_positions[position]) is None else old.weights[i]
         weight = functools.partial(saved_weights.value, weights[position], spec)
-        return convert_slots(slots, layout.storage.dtypes(layout.weights[position]), weight)
+        own = layout.weights[position]
+        return convert_slots(slots, layout.storage.dtypes(own)._replace(weights=own.dtype), weight)
 
     return transfer.repack(read, old, layout, saved_positions, convert_one, initial_root)
 
@@ -58,8 +59,25 @@ def convert_slots(
     if not saved.max_velocity_root:
         slots = slots._replace(max_velocity_root=slots.velocity_root)
     if not saved.average:
-        slots = slots._replace(average=weight, master_average=saved.master_weights)
-    return slots
+        slots = slots._replace(average=weight, average_remainder=saved.weights_remainder)
+    return slots._replace(
+        weights_remainder=_remainder(slots.weights_remainder, dtypes),
+        average_remainder=_remainder(slots.average_remainder, dtypes),
+    )
+
+
+def _remainder(saved: LazyArray | None, dtypes: Slots[str]) -> LazyArray | None:
+    """A saved remainder of any width, or a float32 copy, as the remainder that `dtypes` has."""
+    if saved is None:
+        return None
+
+    def converted(array: np.ndarray) -> np.ndarray:
+        wanted = present(dtypes.weights_remainder)
+        if array.dtype == "float32":
+            return remainder.of_copy(array, present(dtypes.weights), wanted)
+        return remainder.resized(array, wanted)
+
+    return lambda: _in_chunks(converted, saved())
 
 
 def convert_moments(saved: Slots[LazyArray], dtypes: Slots[str]) -> Slots[LazyArray]:
@@ -84,7 +102,7 @@ def _decoded(word: LazyArray, part: int) -> np.ndarray:
     return _in_chunks(lambda x: quantize.decode(xp.cast(x, x.dtype.name))[part], word())
 
 
-def _in_chunks(function: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
+def _in_chunks(function: Callable[..., Tensor | np.ndarray], *arrays: np.ndarray) -> np.ndarray:
     """Applies an elementwise function of the backend to arrays of one shape."""
     flat = [array.reshape(-1) for array in arrays]
     starts = range(0, max(flat[0].size, 1), _CHUNK)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_generic_adam._serialization import version_1
+from tf_generic_adam._serialization import version_1, version_2
 from tf_generic_adam._serialization.saved import Header, SavedState, read_header
 
 
@@ -21,6 +21,8 @@ def read(store: Mapping[str, Any]) -> SavedState | None:
     header = read_header(store)
     if header["version"] == 1:
         return version_1.migrate(header, store)
+    if header["version"] == 2:
+        return version_2.migrate(header, store)
     return SavedState.of_store(Header.from_json(header), store)
 
 

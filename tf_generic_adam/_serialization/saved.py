@@ -23,7 +23,7 @@ from tf_generic_adam._state.transfer import LazyArray
 from tf_generic_adam._types import Variable
 from tf_generic_adam._variables import dtype_of
 
-VERSION = 2
+VERSION = 3
 HEADER = "generic_adam"
 SUBCLASS_PREFIX = "subclass."
 OTHER_OPTIMIZER = (
@@ -60,7 +60,6 @@ class Header:
     storage: Storage
     # The names of the arrays of `layout`.
     keys: list[str]
-    # The variables of a subclass, which the JSON mentions only if there are any.
     subclass_variables: Sequence[ArraySpec] = ()
 
     @property
@@ -83,10 +82,7 @@ class Header:
         return dataclasses.replace(self, scalars=scalars)
 
     def to_bytes(self) -> bytes:
-        fields = dataclasses.asdict(self)
-        if not self.subclass_variables:
-            del fields["subclass_variables"]
-        return json.dumps({"version": VERSION} | fields).encode()
+        return json.dumps({"version": VERSION} | dataclasses.asdict(self)).encode()
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -97,9 +93,7 @@ class Header:
         weights = data["weights"] and [
             WeightSpec(**weight | {"shape": tuple(weight["shape"])}) for weight in data["weights"]
         ]
-        added = [
-            ArraySpec(tuple(shape), dtype) for shape, dtype in data.get("subclass_variables", ())
-        ]
+        added = [ArraySpec(tuple(shape), dtype) for shape, dtype in data["subclass_variables"]]
         scalars, storage = Scalars(**data["scalars"]), Storage(**data["storage"])
         return cls(scalars, weights, storage, data["keys"], added)
 

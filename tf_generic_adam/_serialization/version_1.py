@@ -28,8 +28,8 @@ _NAMES = Slots(
     velocity_root="root",
     max_velocity_root="peak",
     average="average",
-    master_weights="weights_master",
-    master_average="average_master",
+    weights_remainder="weights_master",
+    average_remainder="average_master",
     gradient_sum="accumulator",
     touched="touched",
 )
@@ -59,7 +59,7 @@ def migrate(header: Mapping[str, Any], store: Mapping[str, Any]) -> SavedState:
     dtypes = {read(f"{i}.momentum").dtype.name for i in samples.values()}
     state_dtype = dtypes.pop() if len(dtypes) == 1 else None
     storage = Storage(
-        state_dtype, has("peak"), has("average"), has("touched"), header["window_length"]
+        state_dtype, has("peak"), has("average"), has("touched"), header["window_length"], "float32"
     )
     rate = float(read("learning_rate")) if "learning_rate" in keys else None
     counts = int(read("iterations")), int(read("skipped_updates"))

@@ -9,6 +9,7 @@ from tf_generic_adam._serialization import version_1
 from tf_generic_adam._serialization.matching import LoadKind
 from tf_generic_adam._serialization.restore import Restorer
 from tf_generic_adam._state.slot_variables import WINDOW
+from tf_generic_adam._state.variable_classes import RemainderVariable
 from tf_generic_adam._variables import dtype_of, to_array
 
 
@@ -41,6 +42,10 @@ def load_list(restorer: Restorer, weights: Sequence[Any]) -> None:
     shape_codes = dict(
         zip(map(id, slot_variables.shape_codes), slot_variables.layout.weights, strict=False)
     )
+    arrays = [
+        variable.converted(array) if isinstance(variable, RemainderVariable) else array
+        for variable, array in zip(variables, arrays, strict=True)
+    ]
     calls = slot_variables.layout.storage.gradient_accumulation_steps
     for variable, array in zip(variables, arrays, strict=True):
         shape, dtype = tuple(variable.shape), dtype_of(variable)

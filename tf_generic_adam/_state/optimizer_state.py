@@ -76,9 +76,8 @@ class OptimizerState:
             unchanged = transfer.unchanged_keys(old.layout, layout, old_positions)
             inherited = {new: old.by_key[before] for new, before in unchanged.items()}
             self._retired.append((old.log_products, to_array(old.log_products)))
-        velocity = settings.initial_accumulator_value
         self.slot_variables = SlotVariables(
-            weights, layout, velocity, self.runtime, self.new_variable, read, inherited
+            weights, layout, settings, self.runtime, self.new_variable, read, inherited
         )
         self.positions = {key(weight): i for i, weight in enumerate(weights)}
         self.options.is_built = True

@@ -42,6 +42,11 @@ def dither(counter: Tensor) -> Dither:
     return Dither(turning, (mixed ^ _leading(mixed, 17)) * 0x046CA68B)
 
 
+def remainder_dither(counter: Tensor) -> Tensor:
+    """Eight random bits. They turn by the golden ratio in each update, so that errors cancel."""
+    return _leading(counter * -0x5EEC0BB1, 8)
+
+
 class _Code(NamedTuple):
     """KernelArgs from 0 up, as the leading bits of the float32 `number + offset`."""
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from tf_generic_adam._backend import xp
 from tf_generic_adam._backend.runtime import Runtime
-from tf_generic_adam._compat.optimizer import layout_arguments
+from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._state import quantize
 from tf_generic_adam._state.layout import Block, Layout, SlotSpec
 from tf_generic_adam._state.slots import Slots
+from tf_generic_adam._state.variable_classes import RemainderVariable, SlotVariable
 from tf_generic_adam._types import Shape, Tensor, Variable
 from tf_generic_adam._variables import to_array
 
@@ -21,6 +22,8 @@ LOG_PRODUCTS, HAS_GRADIENT = "log_products", "has_gradient"
 WINDOW = "window"
 # exp() of this is 0 in every dtype. It stands for log 0, to keep the state finite.
 LOG_ZERO = -1000.0
+# A state tree is matched by paths, so the remainders keep those of the copies in format 2.
+_NAMES = {"weights_remainder": "master_weights", "average_remainder": "master_average"}
 
 # A block's slot is one variable, or for a pack's weights and averages one for each member.
 BlockVariables: TypeAlias = Variable | list[Variable]
@@ -56,10 +59,12 @@ class VariableMaker:
     def __init__(self, optimizer_name: str, runtime: Runtime) -> None:
         self._scope, self._runtime = optimizer_name, runtime
 
-    def __call__(self, name: str, shape: Shape, dtype: str, **where: Any) -> Variable:
+    def __call__(
+        self, name: str, shape: Shape, dtype: str, kind: type = keras.Variable, **more: Any
+    ) -> Variable:
         with self._runtime.outside_trace(), keras.name_scope(self._scope, override_parent=""):
-            return keras.Variable(
-                self._zeros, shape, dtype, trainable=False, autocast=False, name=name, **where
+            return kind(
+                self._zeros, shape, dtype, trainable=False, autocast=False, name=name, **more
             )
 
     @staticmethod
@@ -77,7 +82,7 @@ class SlotVariables:
         self,
         weights: Sequence[Variable],
         layout: Layout,
-        initial_velocity: float,
+        settings: Settings,
         runtime: Runtime,
         new_variable: VariableMaker,
         read: ArrayReader,
@@ -85,7 +90,8 @@ class SlotVariables:
     ) -> None:
         """Takes over the variables in `inherited`, and fills the others by `read`."""
         self.weights, self.layout = list(weights), layout
-        self._runtime, self._initial_root = runtime, initial_velocity**0.5
+        self._runtime, self._initial_root = runtime, settings.initial_accumulator_value**0.5
+        self._shards = settings.shard_state
         self.by_key: dict[str, Variable] = {}
 
         def add(key: str, variable: Variable) -> Variable:
@@ -163,17 +169,15 @@ class SlotVariables:
     def moments(self, position: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """m, √v and √u of one variable, in its shape. An overwritten variable has none."""
         weight, entries = self.layout.weights[position], self.layout.entries_by_member[position]
-        own: Slots[Tensor] = Slots(
-            **{
-                slot: xp.reshape(
-                    xp.reshape(self._runtime.read(variable), [-1])[
-                        entries[slot].block.span(position)
-                    ],
-                    weight.shape,
-                )
-                for slot, variable in self._variables_of(position).for_step().items()
-            }
-        )
+
+        def part(slot: str, variable: Variable) -> Tensor:
+            whole = self._runtime.read(variable)
+            if not (block := entries[slot].block).is_pack:
+                return whole
+            return xp.reshape(xp.reshape(whole, [-1])[block.span(position)], weight.shape)
+
+        variables = self._variables_of(position).for_step().items()
+        own: Slots[Tensor] = Slots(**{slot: part(slot, x) for slot, x in variables})
         if own.momentum_and_velocity is not None:
             return *quantize.decode(own.momentum_and_velocity), own.max_velocity_root
         assert own.momentum is not None and own.velocity_root is not None
@@ -195,7 +199,10 @@ class SlotVariables:
         block = spec.block
         first = self.weights[block.members[0]]
         owner = f"pack_{block.members[0]}" if block.is_pack else block.first.path
-        name = f"{owner}_{spec.slot}".replace("/", "_").replace(":", "_")
+        name = f"{owner}_{_NAMES.get(spec.slot, spec.slot)}".replace("/", "_").replace(":", "_")
+        pack = block.shape if block.is_pack else None
+        more = self._runtime.slot_layout(first, pack, self._shards)
+        if spec.slot in _NAMES:
+            more |= {"kind": RemainderVariable, "weight_dtype": block.first.dtype}
         with self._runtime.placed_with(first):
-            sharding = {} if block.is_pack else layout_arguments(first)
-            return new_variable(name, block.shape, spec.dtype, **sharding)
+            return new_variable(name, block.shape, spec.dtype, **{"kind": SlotVariable} | more)

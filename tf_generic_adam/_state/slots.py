@@ -32,9 +32,9 @@ class Slots(NamedTuple, Generic[T]):
     max_velocity_root: T | None = None
     # The moving average of the weights, with `use_ema`.
     average: T | None = None
-    # Float32 copies for 16-bit weights, in which small steps add up.
-    master_weights: T | None = None
-    master_average: T | None = None
+    # What 16-bit weights and averages lack, so that small steps add up. See `remainder.py`.
+    weights_remainder: T | None = None
+    average_remainder: T | None = None
     # Within an accumulation window: Σ g / `headroom`, and for `lazy`, where g was given.
     gradient_sum: T | None = None
     touched: T | None = None
@@ -44,18 +44,20 @@ class Slots(NamedTuple, Generic[T]):
 
     def for_step(self, ends_window: bool = False) -> "Slots[T]":
         """What the rule reads and writes."""
-        own = self._replace(average=None, master_average=None)
+        own = self._replace(average=None, average_remainder=None)
         return own if ends_window else own._replace(gradient_sum=None, touched=None)
 
     def for_average(self) -> "Slots[T]":
+        """What the moving average needs."""
         return Slots(
             weights=self.weights,
-            master_weights=self.master_weights,
+            weights_remainder=self.weights_remainder,
             average=self.average,
-            master_average=self.master_average,
+            average_remainder=self.average_remainder,
         )
 
     def for_window(self) -> "Slots[T]":
+        """What accumulating needs."""
         return Slots(gradient_sum=self.gradient_sum, touched=self.touched)
 
 
@@ -103,10 +105,19 @@ class Storage:
     use_ema: bool
     lazy: bool
     gradient_accumulation_steps: int | None
+    # "float32" stands for the whole copies of formats 1 and 2.
+    remainder_dtype: str = "int16"
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(*(getattr(settings, field.name) for field in dataclasses.fields(cls)))
+        return cls(
+            settings.state_dtype,
+            settings.amsgrad,
+            settings.use_ema,
+            settings.lazy,
+            settings.gradient_accumulation_steps,
+            "int8" if settings.state_dtype == "int8" else "int16",
+        )
 
     def saved_at(self, window: int) -> Self:
         """What is worth saving, `window` calls into an accumulation window."""
@@ -120,7 +131,8 @@ class Storage:
         working, accumulates = weight.working_dtype, bool(self.gradient_accumulation_steps)
         if weight.is_overwritten:
             return Slots(gradient_sum=working if accumulates else None)
-        moments, has_master = self.moments_dtype(weight), weight.dtype != working
+        moments = self.moments_dtype(weight)
+        remainder = None if weight.dtype == working else self.remainder_dtype
         word = WORD_DTYPES.get(moments)
         return Slots(
             momentum=None if word else moments,
@@ -128,8 +140,8 @@ class Storage:
             momentum_and_velocity=word,
             max_velocity_root=("bfloat16" if word else moments) if self.amsgrad else None,
             average=weight.dtype if self.use_ema else None,
-            master_weights=working if has_master else None,
-            master_average=working if has_master and self.use_ema else None,
+            weights_remainder=remainder,
+            average_remainder=remainder if self.use_ema else None,
             gradient_sum=working if accumulates else None,
             touched="bool" if accumulates and self.lazy else None,
         )

@@ -8,7 +8,14 @@ import numpy as np
 
 from tf_generic_adam._backend import xp
 from tf_generic_adam._backend.runtime import Runtime
-from tf_generic_adam._backend.tiling import Operands, Tiling, Workload, at_once, map_record
+from tf_generic_adam._backend.tiling import (
+    Operands,
+    Tiling,
+    Workload,
+    at_once,
+    entries_of,
+    map_record,
+)
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._state.layout import SMALL, Block
 from tf_generic_adam._state.slot_variables import BlockVariables, SlotVariables
@@ -130,9 +137,11 @@ class KernelRunner(NamedTuple):
         if not self.runtime.can_scatter(self.first_weight(block)):
             return False
         if (count := rows.indices.shape[0]) is None:
-            return self.settings.lazy or block.shape[0] > USUAL_ROWS * 4
-        # Row by row, a value costs about 4 times as much as in a dense update.
-        return bool(block.shape[0] > count * 4)
+            count = 0 if self.settings.lazy else USUAL_ROWS
+        # Rows pay if they are this small a part of the table. For the exact rule, the choice
+        # is only how to read the gradient, and a GPU makes it dense cheaply.
+        ratio = 4 if self.settings.lazy or self.runtime.is_on_cpu(self.first_weight(block)) else 16
+        return bool(block.shape[0] > count * ratio)
 
     def _tiling(self, kernel: Kernel, block: Block, operands: Operands, jit: bool) -> Tiling:
         weight = self.first_weight(block)
@@ -142,7 +151,8 @@ class KernelRunner(NamedTuple):
         if kernel is not kernels.step or block.sizes[0] < SMALL:
             return at_once
         share = block.sizes[0] / self.slot_variables.layout.values
-        is_quantized = self.slot_variables.slots[block].momentum_and_velocity is not None
+        slots = self.slot_variables.slots[block]
+        is_quantized = bool(entries_of((slots.momentum_and_velocity, slots.weights_remainder)))
         return self.runtime.tiling(weight, Workload(share, is_quantized), jit)
 
 

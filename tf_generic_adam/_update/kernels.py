@@ -9,11 +9,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
-
 from tf_generic_adam._backend import xp
 from tf_generic_adam._backend.tiling import Operands, Writer, entries_of, map_record
-from tf_generic_adam._state import quantize
+from tf_generic_adam._state import quantize, remainder
 from tf_generic_adam._state.slots import Slots
 from tf_generic_adam._types import Tensor, present
 from tf_generic_adam._update import rule
@@ -71,7 +69,9 @@ def step(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Te
     gradient = _scaled_gradient(operands, args, dtype)
     if args.clipvalue is not None:
         gradient = xp.clip(gradient, -args.clipvalue, args.clipvalue)
-    weights = None if slots.weights is None else _read(slots.weights, slots.master_weights, dtype)
+    weights = slots.weights
+    if weights is not None:
+        weights = _true_value(weights, slots.weights_remainder, dtype)
     tiling: Slots[Writer] = Slots(*operands.write or ())
 
     def writer(before: Tensor | None, store: Writer | None) -> Writer:
@@ -92,23 +92,25 @@ def step(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Te
         unchanged = slots._replace(weights=xp.zeros_like(change))
         return _masked(new._replace(weights=change), unchanged, operands, args)
     moved = writer(slots.weights, tiling.weights)(weights + change)
-    return _masked(_with_weights(new, moved, slots), slots, operands, args)
+    rounded, rest = _stored(moved, present(slots.weights), slots.weights_remainder, operands, args)
+    return _masked(new._replace(weights=rounded, weights_remainder=rest), slots, operands, args)
 
 
 def average(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
     """Moves the moving average of the weights."""
     dtype = arithmetic_dtype(slots)
-    old = _read(present(slots.average), slots.master_average, dtype)
-    weights = _read(present(slots.weights), slots.master_weights, dtype)
+    old = _true_value(present(slots.average), slots.average_remainder, dtype)
+    weights = _true_value(present(slots.weights), slots.weights_remainder, dtype)
     value = rule.moving_average(old, weights, present(args.one_minus_ema_momentum))
-    new = Slots(average=value, master_average=None if slots.master_average is None else value)
-    return _masked(new, slots, operands, args)
+    rounded, rest = _stored(value, present(slots.average), slots.average_remainder, operands, args)
+    return _masked(Slots(average=rounded, average_remainder=rest), slots, operands, args)
 
 
 def adopt_average(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
     """Sets the weights to their moving average."""
-    value = _read(present(slots.average), slots.master_average, arithmetic_dtype(slots))
-    return _masked(_with_weights(Slots(), value, slots), slots, operands, args)
+    # A product is a new tensor, where the average itself would share its buffer with the weights.
+    new = Slots(weights=slots.average, weights_remainder=slots.average_remainder)
+    return _masked(map_record(lambda x: x * 1, new), slots, operands, args)
 
 
 def accumulate(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Tensor]:
@@ -187,20 +189,20 @@ def _where_allowed(value: Tensor, before: Tensor, operands: Operands, args: Kern
     return value
 
 
-def _read(value: Tensor, master: Tensor | None, dtype: str) -> Tensor:
-    if master is not None:
-        info = ml_dtypes.finfo(dtype_of(value))
-        value = xp.cast(value, dtype_of(master))
-        size = xp.clip(xp.abs(value), float(info.smallest_normal), float(info.max))
-        value = xp.where(xp.abs(master - value) <= size * float(info.eps / 2), master, value)
-    return xp.cast(value, dtype)
+def _true_value(rounded: Tensor, rest: Tensor | None, dtype: str) -> Tensor:
+    """A weight or an average, together with its remainder if it has one."""
+    return xp.cast(rounded if rest is None else remainder.join(rounded, rest), dtype)
 
 
-def _with_weights(new: Slots[Tensor], value: Tensor, old: Slots[Tensor]) -> Slots[Tensor]:
-    if old.master_weights is None:
-        return new._replace(weights=value)
-    limit = largest(dtype_of(present(old.weights)))
-    return new._replace(weights=value, master_weights=xp.clip(value, -limit, limit))
+def _stored(
+    value: Tensor, old: Tensor, old_rest: Tensor | None, operands: Operands, args: KernelArgs
+) -> tuple[Tensor, Tensor | None]:
+    """The inverse of `_true_value`, for the slots `old` and `old_rest`."""
+    if old_rest is None:
+        return value, None
+    is_random = dtype_of(old_rest) == "int8" and args.step is not None
+    counter = _counters(old, operands, args) if is_random else None
+    return remainder.split(xp.cast(value, "float32"), dtype_of(old), dtype_of(old_rest), counter)
 
 
 def _counters(like: Tensor, operands: Operands, args: KernelArgs) -> Tensor:

@@ -77,6 +77,8 @@ class Update:
         if self.settings.use_ema:
             self._average(step, now, xp.all(log_products == 0.0), goes_ahead)
         self._count(goes_ahead)
+        if self.settings.shard_state:
+            self.runtime.keep_layouts(self.slot_variables.weights + self.slot_variables.variables)
 
     def step_only(self, given: Sequence[Gradient], learning_rate: Tensor) -> None:
         """The rule alone, for `update_step`."""
@@ -219,7 +221,8 @@ class Update:
         weight = xp.where(is_first, 1.0, now.one_minus_ema_momentum)
         # Before the first update the averages are copies, even if this one is dropped.
         active = None if goes_ahead is None else goes_ahead | is_first
-        self._on_averages(kernels.average, KernelArgs(active=active, one_minus_ema_momentum=weight))
+        args = KernelArgs(active=active, step=step, one_minus_ema_momentum=weight)
+        self._on_averages(kernels.average, args)
         if period := self.settings.ema_overwrite_frequency:
             is_due = present(_both((step + 1) % period == 0, goes_ahead))
             self._seldom_on_averages(is_due, kernels.adopt_average, KernelArgs())
