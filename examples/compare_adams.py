@@ -1,6 +1,7 @@
 """Adam against `convergent_adam`, at the same learning rate, on one of five problems.
 
 `adam_decay` has the preset's falling rate but a constant θ, so it shows what θ does alone.
+With `--dtype`, `adam_int8` and `stock`, it also compares ways to save memory.
 """
 
 from common import classifying, language, optimizers, reddi, results, text  # isort: skip
@@ -35,7 +36,7 @@ def transformer(batch_size: int) -> Train:
 def distilgpt2(batch_size: int) -> Train:
     from common import pretrained  # KerasHub is an extra.
 
-    model = pretrained.load(pretrained.DEFAULT)
+    model = pretrained.load(pretrained.DEFAULT, DTYPE.value)
     train, held_out = pretrained.windows(model, text.TRAIN_FILE.value, length=32)
     start, held_out = model.get_weights(), held_out.take(32).batch(8)
 
@@ -74,11 +75,12 @@ TASKS = {
     "transformer": Task("Transformer-XL", transformer, 1e-3, 16, 4000),
     "distilgpt2": Task("DistilGPT2", distilgpt2, 5e-5, 2, 40),
 }
-MAKERS: dict[str, Callable[[float, int], GenericAdam]] = {
+MAKERS: dict[str, Callable[[float, int], keras.Optimizer]] = {
     "adam": lambda rate, k: GenericAdam(rate),
     "convergent_adam": presets.convergent_adam,
     "adam_decay": functools.partial(presets.convergent_adam, beta_2=0.999),
     "adam_int8": lambda rate, k: GenericAdam(rate, state_dtype="int8"),
+    "stock": lambda rate, k: keras.optimizers.Adam(rate),
 }
 
 TASK = flags.DEFINE_enum("task", "counterexample", list(TASKS), "The problem.")
@@ -86,16 +88,21 @@ OPTIMIZERS = optimizers.define_flag(MAKERS, default=["adam", "convergent_adam", 
 DECAY_AFTER = flags.DEFINE_integer("decay_after", 1000, "K.", lower_bound=1)
 RATE = flags.DEFINE_float("learning_rate", None, "The default is the task's.", lower_bound=0)
 STEPS = flags.DEFINE_integer("steps", None, "Updates. The default is the task's.", lower_bound=1)
+DTYPE = flags.DEFINE_enum(
+    "dtype", "float32", ["float32", "mixed_bfloat16", "bfloat16"], "The model's dtype policy."
+)
 POINTS = flags.DEFINE_integer("points", 10, "How often to measure.", lower_bound=1)
 
 
 def main(argv: list[str]) -> None:
+    keras.config.set_dtype_policy(DTYPE.value)
     task, found = TASKS[TASK.value], results.Results(f"compare_{TASK.value}")
     train, stride = task.prepare(task.batch_size), -(-(STEPS.value or task.steps) // POINTS.value)
     for name in OPTIMIZERS.value:
         for seed in results.seeds():
             optimizer = MAKERS[name](RATE.value or task.learning_rate, DECAY_AFTER.value)
-            found.add(task.title, name, seed, train(optimizer, seed, POINTS.value, stride))
+            curve = name if DTYPE.value == "float32" else f"{name}, {DTYPE.value}"
+            found.add(task.title, curve, seed, train(optimizer, seed, POINTS.value, stride))
     found.write("updates", yscale="log" if TASK.value in classifying.MODELS else "linear")
 
 

@@ -32,6 +32,12 @@ LAYER_DECAY = flags.DEFINE_float(
 STATE_DTYPE = flags.DEFINE_enum(
     "state_dtype", "int8", ["int8", "bfloat16", "float32"], "Storage of the moments."
 )
+DTYPE = flags.DEFINE_enum(
+    "dtype",
+    "float32",
+    ["float32", "mixed_bfloat16", "bfloat16"],
+    "The last takes the least memory.",
+)
 LORA_RANK = flags.DEFINE_integer("lora_rank", None, "Train LoRA adapters instead.", lower_bound=1)
 PROMPT = flags.DEFINE_string("prompt", "The", "What the tuned model is asked to continue.")
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the shuffling and the dropout.", lower_bound=0)
@@ -46,6 +52,7 @@ KEPT = [
     WARMUP_STEPS,
     LAYER_DECAY,
     STATE_DTYPE,
+    DTYPE,
     LORA_RANK,
     SEED,
 ]
@@ -95,7 +102,7 @@ def main(argv: list[str]) -> None:
     check_same_run(folder)
     keras.utils.set_random_seed(SEED.value)
     with strategy.scope():
-        model = pretrained.load(MODEL.value)
+        model = pretrained.load(MODEL.value, DTYPE.value)
     train, held_out = pretrained.windows(model, text.TRAIN_FILE.value, LENGTH.value)
     preprocessor = model.preprocessor
     with strategy.scope():

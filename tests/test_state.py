@@ -243,8 +243,8 @@ def test_a_checkpoint_inside_a_function_is_refused_rather_than_stale(tmp_path):
 def test_a_newer_format_is_not_guessed_at():
     optimizer, store = GenericAdam(), {}
     optimizer.save_own_variables(store)
-    header = store["generic_adam"].tobytes().replace(b'"version": 2', b'"version": 3')
-    with pytest.warns(UserWarning, match="format version 3"):
+    header = store["generic_adam"].tobytes().replace(b'"version": 3', b'"version": 4')
+    with pytest.warns(UserWarning, match="format version 4"):
         optimizer.load_own_variables(store | {"generic_adam": np.frombuffer(header, "uint8")})
 
 

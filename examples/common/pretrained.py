@@ -13,10 +13,11 @@ from . import text
 DEFAULT = "hf://distilbert/distilgpt2"
 
 
-def load(preset: str) -> keras_hub.models.CausalLM:
+def load(preset: str, dtype: str | None = None) -> keras_hub.models.CausalLM:
     folder = pathlib.Path(preset).expanduser()
     try:
-        return keras_hub.models.CausalLM.from_preset(str(folder) if folder.is_dir() else preset)
+        source = str(folder) if folder.is_dir() else preset
+        return keras_hub.models.CausalLM.from_preset(source, dtype=dtype)
     except (OSError, ValueError) as error:
         sys.exit(
             f"Cannot load the model {preset}. Name a folder that holds a causal language model, "

@@ -73,7 +73,7 @@ class Block(keras.Layer):
         shifted = tf.reshape(padded, [-1, self.heads[0], span + 1, length])[:, :, 1:]
         scores = (by_content + tf.reshape(shifted, tf.shape(by_content))) / self.heads[1] ** 0.5
         visible = tf.range(span) <= tf.range(span - length, span)[:, None]
-        attention = tf.nn.softmax(tf.where(visible, scores, -1e30))
+        attention = tf.nn.softmax(tf.where(visible, scores, scores.dtype.min))
         mixed = tf.einsum("bhij,bjhd->bihd", attention, split(self.value(context)))
         x = self.norms[0](x + self.dropout(self.mix(tf.reshape(mixed, [-1, *x.shape[1:]]))))
         return self.norms[1](x + self.dropout(self.narrow(self.dropout(self.widen(x)))))
@@ -99,7 +99,8 @@ class Scorer(keras.Layer):
         width, length = self.settings.width, self.settings.length
         distances = tf.range(2.0 * length - 1, -1, -1)[None, :, None]
         angles = distances / 10_000 ** (tf.range(0.0, width, 2) / width)
-        sinusoids = self.dropout(tf.concat([tf.sin(angles), tf.cos(angles)], -1))
+        waves = tf.concat([tf.sin(angles), tf.cos(angles)], -1)
+        sinusoids = self.dropout(tf.cast(waves, self.compute_dtype))
         x, inputs = self.dropout(tf.gather(self.table, tokens[:, :-1]) * width**0.5), []
         for i, block in enumerate(self.blocks):
             inputs.append(x)
@@ -109,16 +110,15 @@ class Scorer(keras.Layer):
         )
         return {
             "surprise": tf.reshape(surprise, [-1, length]),
-            "next_memory": tf.stop_gradient(tf.stack(inputs, 1)),
+            "next_memory": tf.stop_gradient(tf.cast(tf.stack(inputs, 1), "float32")),
         }
 
     def _surprise(self, x: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """−log p(target). A rare word costs its cluster's surprise plus its own within it."""
 
         def logits(x: tf.Tensor, start: int, stop: int) -> tf.Tensor:
-            return (
-                tf.matmul(x, self.table[start:stop], transpose_b=True) + self.word_bias[start:stop]
-            )
+            products = tf.matmul(x, self.table[start:stop], transpose_b=True)
+            return tf.cast(products + self.word_bias[start:stop], "float32")
 
         cross_entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
         head, labels, tails = logits(x, 0, self.edges[0]), targets, 0.0
@@ -130,7 +130,7 @@ class Scorer(keras.Layer):
             )
             tails += tf.scatter_nd(rows, within, tf.shape(targets, tf.int64))
         if self.clusters:
-            head = tf.concat([head, self.clusters(x)], 1)
+            head = tf.concat([head, tf.cast(self.clusters(x), "float32")], 1)
         return cross_entropy(labels, head) + tails
 
 

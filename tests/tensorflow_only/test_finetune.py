@@ -72,3 +72,10 @@ def test_the_manual_resumes_a_task(folder, monkeypatch):
     monkeypatch.chdir(folder)
     exec(code.replace("hf://distilbert/distilgpt2", "./tiny"), names := {})
     assert int(names["resumed"].optimizer.iterations) == 2
+
+
+def test_it_learns_in_7_bytes_a_weight(folder):
+    tuned, _ = finetune(folder, "run", "--dtype=bfloat16")
+    assert {weight.dtype for weight in tuned.weights} == {"bfloat16"}
+    line = ["the cat sat"]
+    assert tuned.evaluate(line)[0] < load(folder / "tiny").evaluate(line)[0] - 0.5

@@ -14,7 +14,7 @@ from tf_generic_adam._backend import jax_sharding
 from tf_generic_adam._backend.arrays import call_one
 from tf_generic_adam._backend.numpy import arrays_like_numpy
 from tf_generic_adam._backend.runtime import Context, Function, Runtime
-from tf_generic_adam._compat.optimizer import HAS_LAYOUTS, layout_of
+from tf_generic_adam._compat.optimizer import HAS_LAYOUTS
 from tf_generic_adam._types import Rows, Shape, Tensor, TensorLike, Variable
 
 
@@ -52,8 +52,7 @@ class BackendRuntime(Runtime):
 
     def keep_layouts(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
-            if self.is_traced(variable.value) and (layout := layout_of(variable)) is not None:
-                sharding = getattr(layout, "backend_layout", layout)
+            if self.is_traced(variable.value) and (sharding := jax_sharding.sharding_of(variable)):
                 anywhere = jax.sharding.NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
                 variable.assign(jax.lax.with_sharding_constraint(variable.value, anywhere))
 

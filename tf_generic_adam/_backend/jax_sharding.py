@@ -7,6 +7,7 @@ import jax
 import keras
 from jax.sharding import NamedSharding, PartitionSpec
 
+from tf_generic_adam._compat.optimizer import layout_of
 from tf_generic_adam._types import Shape, Tensor, Variable
 
 
@@ -27,7 +28,8 @@ def resharded(tensor: Tensor, like: Tensor | None) -> Tensor:
 
 def sharding_of(variable: Variable) -> NamedSharding | None:
     """How a variable lies on a mesh of several devices, if it does."""
-    sharding = getattr(variable.value, "sharding", None)
+    layout = layout_of(variable) or getattr(variable.value, "sharding", None)
+    sharding = getattr(layout, "backend_layout", layout)
     return sharding if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1 else None
 
 

@@ -73,7 +73,7 @@ def calling_loss_scaler(optimizer: keras.Optimizer) -> keras.optimizers.LossScal
 
 def layout_of(variable: Any) -> Any:
     """The layout that `keras.distribution` or an argument has given a variable, or None."""
-    return variable._layout
+    return getattr(variable, "_layout", None)
 
 
 def layout_arguments(variable: Variable) -> dict[str, Any]:
