@@ -36,7 +36,7 @@ DTYPE = flags.DEFINE_enum(
     "dtype",
     "float32",
     ["float32", "mixed_bfloat16", "bfloat16"],
-    "The last takes the least memory.",
+    "The last needs least memory.",
 )
 LORA_RANK = flags.DEFINE_integer("lora_rank", None, "Train LoRA adapters instead.", lower_bound=1)
 PROMPT = flags.DEFINE_string("prompt", "The", "What the tuned model is asked to continue.")
