@@ -5,10 +5,12 @@ Each case takes a `Way` to run it, and returns arrays and numbers.
 
 import contextlib
 import functools
+import os
 import pathlib
 import pickle
 import sys
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -430,12 +432,40 @@ def bytes_with_a_table(way):
 
 
 def bytes_with_a_kernel(way):
-    """As a multiple of one round's least: the kernel to each worker, and its gradient back."""
+    """As a multiple of: the kernel to 4 replicas, and a gradient from each of 2 workers."""
     with way.scope():
         model = dense(250_000)
         model.compile(GenericAdam(), "mse")
     data = tf.data.Dataset.from_tensors((tf.ones((3, 4)), tf.ones((3, 1)))).repeat(4)
-    return loopback_bytes(lambda: distribute.fit(model, data, verbose=0)) / (4 * 3 * 2 * 5e6)
+    return loopback_bytes(lambda: distribute.fit(model, data, verbose=0)) / (4 * (4 + 2) * 5e6)
+
+
+class Placed(layers.Layer):
+    devices = set()
+
+    def call(self, x):
+        y = tf.identity(x)
+        self.devices.add(y.device)
+        return y
+
+
+def as_with_gpus(way):
+    """Where workers have several GPUs, TensorFlow makes variables of another class."""
+    with mock.patch.object(way.strategy.extended, "_num_gpus_per_worker", 2):
+        with way.scope():
+            model = keras.Sequential([keras.Input((4,)), Placed(), layers.Dense(3)])
+            model.compile("sgd", "mse")
+        way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+        return type(model.weights[0].value).__name__, Placed.devices, options(way)
+
+
+def assert_every_device_is_used(result):
+    kind, devices, trained = result
+    assert kind == "AggregatingVariable"
+    assert devices >= {
+        f"/job:worker/replica:0/task:{i}/device:CPU:{j}" for i in (0, 1) for j in (0, 1)
+    }
+    assert_equal(trained, expected("options"))
 
 
 def partitioned(way):
@@ -445,13 +475,17 @@ def partitioned(way):
 
 
 if __name__ == "__main__":
+    if '"ps"' in os.environ["TF_CONFIG"]:
+        # Two logical CPUs stand in for each worker's GPUs.
+        two = tf.compat.v1.ConfigProto(device_count={"CPU": 2})
+        tf.distribute.Server = functools.partial(tf.distribute.Server, config=two)
     way = Way(distribute.get_strategy())
     with warnings.catch_warnings(record=True) as caught:
         results = {name: case(way) for name, case in CASES.items()}
     results["warnings"] = [str(warning.message) for warning in caught]
     more = [random_layers, bfloat16]
     if isinstance(way.strategy, tf.distribute.ParameterServerStrategy):
-        more += [bytes_with_a_table, bytes_with_a_kernel]
+        more += [bytes_with_a_table, bytes_with_a_kernel, as_with_gpus]
         refused = [gan, synchronized, partitioned]
     else:
         more += [*AMONG_WORKERS.values(), bytes_for_4_mb, one_worker_stops, no_rows_in_an_own_loop]

@@ -35,8 +35,8 @@ def test_two_workers_equal_one_process(tmp_path):
 
 def test_parameter_server_equals_one_process(tmp_path):
     talkative = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}
-    results, output = results_of(tmp_path, cases.CASES, "--workers=3", "--ps=2", env=talkative)
-    assert any("'dice' gives one number" in warning for warning in results["warnings"])
+    results, output = results_of(tmp_path, cases.CASES, "--workers=2", "--ps=2", env=talkative)
+    assert any("'dice' needs the whole batch" in warning for warning in results["warnings"])
     assert "`train_step` that uses a weight after an update" in results["gan"]
     assert "`synchronized=True`" in results["synchronized"]
     assert "`variable_partitioner`" in results["partitioned"]
@@ -44,6 +44,7 @@ def test_parameter_server_equals_one_process(tmp_path):
     assert set(re.findall(r"\[(\w+) \d\] .*Compiled cluster using XLA", output)) == {"ps"}
     assert results["bytes_with_a_table"] < 5e6
     assert results["bytes_with_a_kernel"] < 1.1
+    cases.assert_every_device_is_used(results["as_with_gpus"])
 
 
 def start(folder, *options):

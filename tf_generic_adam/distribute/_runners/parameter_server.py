@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import sys
 import warnings
@@ -44,12 +45,20 @@ class ParameterServerRunner(Runner):
 
     cluster: Cluster
 
+    @functools.cached_property
+    def _devices(self) -> list[list[str]]:
+        """For each worker, the devices that run a replica."""
+        return [_replica_devices(i) for i in range(len(self.cluster.jobs["worker"]))]
+
     def pipelines(self) -> list[InputPipeline]:
-        count = len(self.cluster.jobs["worker"])
-        contexts = [tf.distribute.InputContext(count, i, count) for i in range(count)]
+        starts = [0, *itertools.accumulate(map(len, self._devices))]
         return [
-            InputPipeline(context, f"{_worker(i)}/device:CPU:0", range(i, i + 1))
-            for i, context in enumerate(contexts)
+            InputPipeline(
+                tf.distribute.InputContext(len(self._devices), i, starts[-1]),
+                f"{_worker(i)}/device:CPU:0",
+                range(*bounds),
+            )
+            for i, bounds in enumerate(itertools.pairwise(starts))
         ]
 
     def compile(self, step: Step, source: BatchSource) -> RoundFunction:
@@ -57,8 +66,13 @@ class ParameterServerRunner(Runner):
         scopes, predicts = contextlib.ExitStack(), step.name == "predict_step"
 
         def compute(fetched: Nest) -> tuple[Changes, Nest]:
-            traces[:] = _trace_workers(step, source.replica_batches(fetched))
-            sums = _sum([traced.changes for traced in traces], traces[0].destinations)
+            devices = [*itertools.chain(*self._devices)]
+            traces[:] = _trace_replicas(step, source.replica_batches(fetched), devices)
+            by_worker = [
+                _sum_on_worker([traces[i].changes for i in each.replicas], own[0])
+                for each, own in zip(self.pipelines(), self._devices, strict=True)
+            ]
+            sums = _sum(by_worker, traces[0].destinations)
             with tf.device(_CHIEF):
                 outputs = tf.nest.map_structure(tf.identity, traces[0].outputs if predicts else ())
             # As this returns, TensorFlow adds an `Identity` for each result. Without a device, that
@@ -121,11 +135,11 @@ class ParameterServerRunner(Runner):
 
 
 class _WorkerCollectives(Collectives):
-    """A worker's collectives, as plain edges in the one graph that holds all workers' steps.
+    """A replica's collectives, as plain edges in the one graph that holds all replicas' steps.
 
-    The workers are traced one after another, so the first cannot see a tensor of the second. If the
-    step exchanges any, all are traced twice: the first time records what each one sends, and the
-    second time is given that as `sent_by_all`.
+    The replicas are traced one after another, so the first cannot see a tensor of the second. If
+    the step exchanges any, all are traced twice: the first time records what each one sends, and
+    the second time is given that as `sent_by_all`.
     """
 
     def __init__(self, index: int, count: int, sent_by_all: list[list[tf.Tensor]] | None) -> None:
@@ -144,28 +158,30 @@ class _WorkerCollectives(Collectives):
             "Use plain batch normalization, or run on workers alone.",
         )
 
-    def note_joined_loss(self, name: str) -> None:
+    def note_joined(self, what: str) -> None:
         if self._sent_by_all is not None and self.index == 0:
             warnings.warn(
-                f"The loss '{name}' gives one number for a whole batch. So on a parameter server "
-                "each worker runs the model twice a round, and gets the outputs of all others. "
-                "A loss that gives a number for each example is faster.",
+                f"The {what} needs the whole batch. So on a parameter server each replica runs "
+                "the model twice a round, and gets the outputs of all others. One that treats "
+                "each example on its own is faster.",
                 stacklevel=2,
             )
 
 
-def _trace_workers(step: Step, replica_batches: list[ReplicaBatch]) -> list[RecordedStep]:
-    """Traces the step for each worker, with its operations placed on that worker."""
+def _trace_replicas(
+    step: Step, replica_batches: list[ReplicaBatch], devices: list[str]
+) -> list[RecordedStep]:
+    """Traces the step for each replica, with its operations placed on that replica's device."""
 
     def trace(
         sent: list[list[tf.Tensor]] | None,
     ) -> tuple[list[RecordedStep], list[list[tf.Tensor]]]:
         count = len(replica_batches)
         traces, collectives = [], [_WorkerCollectives(i, count, sent) for i in range(count)]
-        for replica_batch, worker in zip(replica_batches, collectives, strict=True):
-            with tf.compat.v1.get_default_graph().device(functools.partial(_place, worker.index)):
-                traces.append(step.trace(replica_batch, worker, tf.constant(False)))
-        return traces, [worker.sent for worker in collectives]
+        for replica_batch, own, device in zip(replica_batches, collectives, devices, strict=True):
+            with tf.compat.v1.get_default_graph().device(functools.partial(_place, device)):
+                traces.append(step.trace(replica_batch, own, tf.constant(False)))
+        return traces, [own.sent for own in collectives]
 
     with step.tracing():
         traces, sent = trace(None)
@@ -186,12 +202,22 @@ def _worker(index: int) -> str:
     return f"/job:worker/replica:0/task:{index}"
 
 
-def _place(worker: int, op: tf.Operation) -> str:
-    """Puts operations on a worker, but an embedding's lookup on the ps that has its table."""
+def _replica_devices(worker: int) -> list[str]:
+    """A worker's GPUs, or if it has none its logical CPUs."""
+    names = [device.name for device in tf.config.list_logical_devices()]
+    gpus, cpus = (
+        [name for name in names if name.startswith(f"{_worker(worker)}/device:{kind}:")]
+        for kind in ("GPU", "CPU")
+    )
+    return gpus or cpus
+
+
+def _place(device: str, op: tf.Operation) -> str:
+    """Puts operations on `device`, but an embedding's lookup on the ps that has its table."""
     if op.type in ("GatherV2", "Shape") and op.inputs[0].op.type == "ReadVariableOp":
         handle = op.inputs[0].op.inputs[0]
         return next((outer for outer, inner in op.graph.captures if inner is handle), handle).device
-    return op.device or _worker(worker)
+    return op.device or device
 
 
 def _beside_input(op: tf.Operation) -> str:
@@ -202,20 +228,28 @@ def _spec_of(value: TfGradient) -> tf.TypeSpec | None:
     return None if value is None else tf.type_spec_from_value(value)
 
 
+def _sum_on_worker(changes: list[Changes], device: str) -> Changes:
+    """Sums the changes of one worker's replicas, so that it sends each gradient only once."""
+    if len(changes) == 1:
+        return changes[0]
+    return tf.nest.map_structure(functools.partial(_add, device), *changes)
+
+
 def _sum(changes: list[Changes], destinations: Destinations) -> Changes:
-    """Sums the workers' changes, each where it is used. Sparse gradients stay sparse."""
-
-    def add(device: str, *parts: tf.Tensor | tf.IndexedSlices) -> TfGradient:
-        with tf.device(device):
-            if isinstance(parts[0], tf.IndexedSlices):
-                values = tf.concat([part.values for part in parts], 0)
-                indices = tf.concat([part.indices for part in parts], 0)
-                return tf.IndexedSlices(values, indices, tf.identity(parts[0].dense_shape))
-            # Of one part, `add_n` makes no operation, and so would not move it to the device.
-            return None if parts[0] is None else tf.identity(tf.add_n(parts))
-
+    """Sums the workers' changes, each where it is used."""
     devices = tf.nest.map_structure(lambda _: _CHIEF, changes[0])._replace(
         gradients=[[copy_of(v).device for v in call.variables] for call in destinations.calls],
         states=[copy_of(variable).device for variable in destinations.states],
     )
-    return tf.nest.map_structure(add, devices, *changes)
+    return tf.nest.map_structure(_add, devices, *changes)
+
+
+def _add(device: str, *parts: tf.Tensor | tf.IndexedSlices) -> TfGradient:
+    """The sum of `parts`, on `device`. Sparse gradients stay sparse."""
+    with tf.device(device):
+        if isinstance(parts[0], tf.IndexedSlices):
+            values = tf.concat([part.values for part in parts], 0)
+            indices = tf.concat([part.indices for part in parts], 0)
+            return tf.IndexedSlices(values, indices, tf.identity(parts[0].dense_shape))
+        # Of one part, `add_n` makes no operation, and so would not move it to the device.
+        return None if parts[0] is None else tf.identity(tf.add_n(parts))

@@ -28,5 +28,5 @@ class Collectives:
     def note_all_reduce(self) -> None:
         """Told that a layer uses other replicas, so that a runner can refuse it."""
 
-    def note_joined_loss(self, name: str) -> None:
-        """Told that a loss needs all replicas' outputs, so that a runner can warn of the cost."""
+    def note_joined(self, what: str) -> None:
+        """Told that a loss or metric needs all replicas' outputs, so that a runner can warn."""

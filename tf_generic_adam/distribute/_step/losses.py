@@ -28,7 +28,7 @@ class LossProxy:
         loss, context = self._loss, tf.distribute.get_replica_context()
         values = _unreduced(loss, y_true, y_pred)
         if values.shape.rank == 0:
-            context.collectives.note_joined_loss(loss.name)
+            context.collectives.note_joined(f"loss '{loss.name}'")
             arguments = (y_true, y_pred, sample_weight)
             value = loss(*keras.tree.map_structure(functools.partial(_joined, context), arguments))
             return with_gradient_of(_scaled_to_sum(value), value)
