@@ -3,6 +3,7 @@
 Each case takes a `Way` to run it, and returns arrays and numbers.
 """
 
+import collections
 import contextlib
 import functools
 import os
@@ -234,6 +235,122 @@ def whole_batch_losses(way):
     return way.fit(model, (NUMBERS, [PIXELS, PIXELS]), batch_size=BATCH, shuffle=False)
 
 
+def in_batch_softmax(y_true, y_pred):
+    scores = ops.matmul(y_pred[:, :2], ops.transpose(y_pred[:, 2:]))
+    return ops.logsumexp(scores, 1) - ops.sum(y_pred[:, :2] * y_pred[:, 2:], 1)
+
+
+def without_padding(y_true, y_pred):
+    mask = ops.cast(y_true != 2, "float32")
+    each = keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+    return each * mask / ops.maximum(ops.mean(mask), 1e-3)
+
+
+class ErrorsPerBatch(keras.Metric):
+    def __init__(self):
+        super().__init__(name="errors")
+        self.total, self.batches = (self.add_variable((), "zeros") for _ in range(2))
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.total.assign_add(ops.sum(ops.abs(y_pred)))
+        self.batches.assign_add(1)
+
+    def result(self):
+        return self.total / self.batches
+
+
+def spread(y_true, y_pred):
+    return ops.sqrt(ops.mean(y_pred**2))
+
+
+def coupled(way):
+    """Losses with a value for each example that depends on the others, and metrics of a batch."""
+    with way.scope():
+        x = keras.Input((4,))
+        model = keras.Model(x, [layers.Dense(4, name=name)(x) for name in "abc"])
+        losses = [keras.losses.Circle(gamma=2.0), in_batch_softmax, without_padding]
+        model.compile(
+            keras.optimizers.SGD(0.1), losses, metrics=[[], [], [ErrorsPerBatch(), spread]]
+        )
+    return way.fit(model, slices(NUMBERS, (KINDS,) * 3).batch(BATCH))
+
+
+class Positions(keras.Model):
+    """Looks rows up for each example, once for the batch, or both, and some of them twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.both = layers.Embedding(4, 1), layers.Embedding(4, 1)
+
+    def call(self, ids):
+        places = ops.arange(ops.shape(ids)[1])
+        tiled = ops.broadcast_to(places, ops.shape(ids))
+        shared = self.places(places) + self.both(places // 2) + self.both(ops.array([1]))
+        return (shared + self.both(ids) + self.both(tiled))[..., 0]
+
+
+def positions(way):
+    with way.scope():
+        model = Positions()
+        model(X["ids"][:1] % 4)
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+    data = slices(X["ids"] % 4, PIXELS).padded_batch(BATCH, ([None], [None]))
+    return way.fit(model, data)
+
+
+class LikeCudnn(layers.LSTM):
+    def call(self, sequences, initial_state=None, mask=None, training=False):
+        tf.debugging.Assert(tf.reduce_all(tf.reduce_any(mask, 1)), ["wholly masked"])
+        return super().call(sequences, initial_state, mask, training)
+
+
+def masked_lstm(way):
+    with way.scope():
+        table, lstm = layers.Embedding(4, 2, mask_zero=True), LikeCudnn(3, unroll=True)
+        model = keras.Sequential([keras.Input((2,), dtype="int64"), table, lstm])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    return way.fit(model, way.own(slices(np.stack([KINDS + 1, KINDS], 1), PIXELS)))
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class LooksAtTypes(keras.Sequential):
+    """Its step asks what its objects are, and reduces losses and metrics itself."""
+
+    def train_step(self, data):
+        x, y = data
+        optimizer, (each, contrastive) = self.pair.first, self.criteria
+        assert type(self.pair.second) is keras.optimizers.SGD
+        assert isinstance(self.criteria.first, keras.losses.Huber)
+        with tf.GradientTape() as tape:
+            predicted = self(x)
+            loss = tf.reduce_mean(each(y, predicted[:, :3])) + contrastive(y, predicted)
+            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+                loss = optimizer.scale_loss(loss)
+        optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.per_batch.update_state(tf.reduce_sum(abs(predicted)))
+        self.of_means.update_state(tf.reduce_mean(abs(predicted)))
+        return {"per_batch": self.per_batch.result(), "of_means": self.of_means.result()}
+
+
+class InBatchSoftmax(keras.Loss):
+    def call(self, y_true, y_pred):
+        return in_batch_softmax(y_true, y_pred)
+
+
+def own_objects(way):
+    with way.scope():
+        model = LooksAtTypes([keras.Input((4,)), layers.Dense(4)])
+        scaling = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1))
+        model.pair = Pair(scaling, keras.optimizers.SGD())
+        model.criteria = Pair(keras.losses.Huber(reduction=None), InBatchSoftmax())
+        model.per_batch = keras.metrics.Mean(name="per_batch")
+        model.of_means = keras.metrics.Sum(name="of_means")
+        model.compile()
+    return way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+
+
 class Gan(keras.Model):
     """Not built until its first step. With `in_turn`, the generator meets the updated critic."""
 
@@ -318,7 +435,10 @@ def strings(way):
 CASES = {
     case.__name__: case
     for case in (options, own_data, stock, arrays, py_dataset, preprocessing, whole_batch_losses)
-} | {"custom_step": custom_step, "two_optimizers": functools.partial(gan, in_turn=False)}
+} | {"two_optimizers": functools.partial(gan, in_turn=False)}
+CASES |= {
+    case.__name__: case for case in (custom_step, own_objects, coupled, positions, masked_lstm)
+}
 # A parameter server refuses these, or has no copy of a lookup table on its workers.
 AMONG_WORKERS = {"gan": gan, "synchronized": synchronized, "strings": strings}
 

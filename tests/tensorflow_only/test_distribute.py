@@ -20,7 +20,20 @@ def dataset(count=4):
     return tf.data.Dataset.from_tensor_slices(batches(count)).batch(8)
 
 
-@pytest.mark.parametrize("name", ["own_data", "stock", "arrays", "gan", "synchronized"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "own_data",
+        "stock",
+        "arrays",
+        "gan",
+        "synchronized",
+        "own_objects",
+        "coupled",
+        "positions",
+        "masked_lstm",
+    ],
+)
 def test_two_replicas_equal_one_process(mirrored, name):
     case = (cases.CASES | cases.AMONG_WORKERS)[name]
     cases.assert_equal(case(Way(mirrored)), cases.expected(name))

@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from tf_generic_adam._compat.distribute import storage_of
+from tf_generic_adam.distribute._step import shared_rows
 
 TfGradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 # A tensor inside a round's function, and a number outside it.
@@ -24,6 +25,8 @@ class OptimizerCall(NamedTuple):
 
     optimizer: keras.Optimizer
     variables: list[keras.Variable]
+    # The numbers of the gradients whose rows are marked, as `shared_rows` describes.
+    marked: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass
@@ -32,7 +35,7 @@ class Destinations:
 
     calls: list[OptimizerCall] = dataclasses.field(default_factory=list)
     states: list[keras.Variable] = dataclasses.field(default_factory=list)
-    # Each with whether it counts batches, so that the replicas' increases are averaged.
+    # Each with whether the replicas' increases are averaged, as a count of batches is.
     metrics: list[tuple[keras.Variable, bool]] = dataclasses.field(default_factory=list)
     # Each with the number of draws, which is the same on all replicas.
     seeds: list[tuple[keras.Variable, int]] = dataclasses.field(default_factory=list)
@@ -110,10 +113,13 @@ def apply_mean(
     call: OptimizerCall, gradients: list[TfGradient], examples: tf.Tensor, local_index: int = 0
 ) -> None:
     """Calls the optimizer with the means of the summed `gradients`, for one local replica."""
-    pairs = zip(gradients, call.variables, strict=True)
-    means = [
-        divided(gradient, examples, copy_of(variable, local_index)) for gradient, variable in pairs
-    ]
+    means = []
+    for i, (gradient, variable) in enumerate(zip(gradients, call.variables, strict=True)):
+        own = copy_of(variable, local_index)
+        if i in call.marked:
+            with tf.device(own.device):
+                gradient = shared_rows.merged(gradient, own.shape[0])
+        means.append(divided(gradient, examples, own))
     call.optimizer.apply(means, call.variables)
 
 

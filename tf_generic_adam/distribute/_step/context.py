@@ -90,6 +90,12 @@ class StepContext(tf.distribute.ReplicaContext):
         return tf.custom_gradient(lambda x: (tf.identity(x), backward))(value)
 
 
+def step_context() -> StepContext | None:
+    """The context of the step that this thread is tracing, if any."""
+    context = tf.distribute.get_replica_context()
+    return context if isinstance(context, StepContext) else None
+
+
 def with_gradient_of(source: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     """`value`, whose gradient goes to `source`."""
     return tf.custom_gradient(lambda x, y: (tf.identity(y), lambda g: (g, None)))(source, value)

@@ -1,15 +1,24 @@
-"""Reads from a step's graph how it changes each metric.
+"""Makes the replicas' increases of a metric add up to the whole batch's.
 
-The replicas' increases of a metric's variable are added up, which is right only if it is a sum.
+An increase that is a sum over the examples is summed over the replicas. One that is a mean, or that
+counts batches, is averaged. For any other, each replica updates the metric with the whole batch.
 """
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tf_generic_adam._objects import find
+from tf_generic_adam.distribute._step.context import NO_STRATEGY, step_context
+from tf_generic_adam.distribute._step.graphs import ADDING, PASSING, BatchGraph
+from tf_generic_adam.distribute._step.masks import joined
+from tf_generic_adam.distribute._step.probe import Probe, Whole, can_probe
+from tf_generic_adam.distribute._step.replica_batch import Nest, is_batch
 
-_PASSING = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape")
-_ADDING = ("Add", "AddV2", "AddN", "BiasAdd", "Sub")
+# Called with a metric's variable, and whether the replicas' increases of it must be averaged.
+OnUpdate: TypeAlias = Callable[[keras.Variable, bool], None]
 
 
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
@@ -19,15 +28,32 @@ def metrics_of(model: keras.Model) -> list[keras.Metric]:
     return list({id(metric): metric for metric in single}.values())
 
 
-def computed_from(sources: list[tf.Tensor]) -> set[str]:
-    """The names of `sources`, and of every tensor that depends on one."""
-    names, pending = set(), list(sources)
-    while pending:
-        tensor = pending.pop()
-        if tensor.name not in names:
-            names.add(tensor.name)
-            pending += [output for op in tensor.consumers() for output in op.outputs]
-    return names
+class UpdateProxy:
+    """Takes the place of a metric's `update_state`, and tells `on_update` what its increases are."""
+
+    def __init__(self, metric: keras.Metric, on_update: OnUpdate) -> None:
+        self._metric, self._update, self._on_update = metric, metric.update_state, on_update
+        self._probe = Probe(self._increases)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        context, arguments = step_context(), (args, kwargs)
+        if context and any(map(is_batch, tf.nest.flatten(arguments))) and can_probe(arguments):
+            wholes = self._probe(arguments)
+            if wholes is None or Whole.COUPLED in wholes:
+                context.collectives.note_joined(f"metric '{self._metric.name}'")
+                args, kwargs = joined(context, arguments)
+                wholes = [Whole.AVERAGED] * len(self._metric.variables)
+            for variable, whole in zip(self._metric.variables, wholes, strict=True):
+                self._on_update(variable, whole is Whole.AVERAGED)
+        with NO_STRATEGY:
+            return self._update(*args, **kwargs)
+
+    def _increases(self, arguments: Nest) -> list[tf.Tensor]:
+        (args, kwargs), variables = arguments, self._metric.variables
+        zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in variables]
+        with keras.StatelessScope(zeros, initialize_variables=False) as scope:
+            self._update(*args, **kwargs)
+        return [tf.ensure_shape(scope.get_current_value(v), v.shape) for v in variables]
 
 
 def addends(new: tf.Tensor, old: tf.Tensor, from_metrics: set[str]) -> list[tf.Tensor] | None:
@@ -36,11 +62,11 @@ def addends(new: tf.Tensor, old: tf.Tensor, from_metrics: set[str]) -> list[tf.T
     while new is not old:
         op = new.op
         carried = [tensor for tensor in op.inputs if tensor.name in from_metrics]
-        if op.type not in _PASSING + _ADDING or len(carried) != 1:
+        if op.type not in PASSING + ADDING or len(carried) != 1:
             return None
         if op.type == "Sub" and carried[0] is not op.inputs[0]:
             return None
-        if op.type in _ADDING:
+        if op.type in ADDING:
             found += [tensor for tensor in op.inputs if tensor is not carried[0]]
         new = carried[0]
     return found
@@ -50,3 +76,9 @@ def counts_calls(added: list[tf.Tensor]) -> bool:
     """Whether the increase is the same for any batch, as in a `Mean` of one loss a step."""
     values = [tf.get_static_value(tensor) for tensor in added]
     return bool(values) and all(value is not None and value.any() for value in values)
+
+
+def is_mean(added: list[tf.Tensor], graph: BatchGraph) -> bool | None:
+    """Whether numbers that the step has reduced itself are means or sums. None if it is unclear."""
+    terms = {term for tensor in added for term in graph.terms(tensor) or ["unclear"]}
+    return terms == {"Mean"} if terms in ({"Mean"}, {"Sum"}) else None

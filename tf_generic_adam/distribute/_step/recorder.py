@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._refusals import refuse
+from tf_generic_adam.distribute._step import shared_rows
 from tf_generic_adam.distribute._step.changes import (
     Changes,
     Destinations,
@@ -17,12 +18,8 @@ from tf_generic_adam.distribute._step.changes import (
     weighted,
 )
 from tf_generic_adam.distribute._step.collectives import Collectives
-from tf_generic_adam.distribute._step.metrics import (
-    addends,
-    computed_from,
-    counts_calls,
-    metrics_of,
-)
+from tf_generic_adam.distribute._step.graphs import BatchGraph, computed_from
+from tf_generic_adam.distribute._step.metrics import addends, counts_calls, is_mean, metrics_of
 from tf_generic_adam.distribute._step.replica_batch import Nest
 
 if TYPE_CHECKING:
@@ -52,10 +49,16 @@ class Recorder(keras.StatelessScope):
     """
 
     def __init__(
-        self, step: "Step", collectives: Collectives, counts: tf.Tensor, reads_totals: bool
+        self,
+        step: "Step",
+        collectives: Collectives,
+        data: Nest,
+        counts: tf.Tensor,
+        reads_totals: bool,
     ) -> None:
         super().__init__(collect_losses=True, initialize_variables=False)
         self._step, self._collectives = step, collectives
+        self._data = tf.nest.flatten(data, expand_composites=True)
         self._counts, self._reads_totals = counts, reads_totals
         self._examples, self._graph = counts[0], tf.compat.v1.get_default_graph()
         self._metrics = metrics_of(step.model)
@@ -70,6 +73,8 @@ class Recorder(keras.StatelessScope):
         # How often each seed was used.
         self._draws: collections.Counter[int] = collections.Counter()
         self._calls: list[tuple[OptimizerCall, list[TfGradient]]] = []
+        # For metrics that were given a batch: whether a variable's increases are averaged.
+        self._is_averaged: dict[int, bool] = {}
 
     def get_current_value(self, variable: keras.Variable) -> tf.Variable | tf.Tensor:
         """Keras' hook for a read. Each replica gets its own copy, and its own random stream."""
@@ -109,6 +114,11 @@ class Recorder(keras.StatelessScope):
         self._check_graph("calls an optimizer")
         if self._reads_totals:
             return
+        graph = BatchGraph(self._data)
+        for i, (gradient, variable) in enumerate(zip(gradients, call.variables, strict=True)):
+            if isinstance(gradient, tf.IndexedSlices):
+                if (rows := shared_rows.marked(gradient, variable.shape[0], graph)) is not None:
+                    gradients[i], call = rows, call._replace(marked=(*call.marked, i))
         gradients = [weighted(gradient, self._examples) for gradient in gradients]
         if self._step.is_custom and self._collectives.can_commit_mid_step:
             self._collectives.commit(
@@ -117,6 +127,14 @@ class Recorder(keras.StatelessScope):
         else:
             # Keras' own step needs no new weights, so its gradients travel with its metrics.
             self._calls.append((call, gradients))
+
+    def record_metric_update(self, variable: keras.Variable, is_averaged: bool) -> None:
+        """Records whether the replicas' increases of a metric's variable are to be averaged."""
+        if self._is_averaged.setdefault(id(variable), is_averaged) != is_averaged:
+            refuse(
+                f"a step that adds both sums and means to the metric variable '{variable.path}'",
+                "Keep a metric for each.",
+            )
 
     def finish(self, logs: dict[str, Any]) -> RecordedStep:
         """All that was recorded, once the step has returned `logs`."""
@@ -129,8 +147,9 @@ class Recorder(keras.StatelessScope):
                 destinations.states.append(variable)
                 changes.states.append(weighted(self.state_mapping[key], self._examples))
         from_metrics = computed_from(list(self._starts.values()))
+        graph = BatchGraph(self._data)
         for metric in self._metrics:
-            self._add_metric(metric, from_metrics, destinations, changes)
+            self._add_metric(metric, graph, from_metrics, destinations, changes)
         for name, value in logs.items():
             if not (tf.is_symbolic_tensor(value) and value.name in from_metrics):
                 changes.logs[name] = weighted(value, self._examples)
@@ -140,6 +159,7 @@ class Recorder(keras.StatelessScope):
     def _add_metric(
         self,
         metric: keras.Metric,
+        graph: BatchGraph,
         from_metrics: set[str],
         destinations: Destinations,
         changes: Changes,
@@ -158,12 +178,17 @@ class Recorder(keras.StatelessScope):
                     "compute it from `distribute.predict`.",
                 )
             is_per_call |= counts_calls(added)
-            changed.append((variable, new))
+            changed.append(
+                (variable, new, self._is_averaged.get(id(variable), is_mean(added, graph)))
+            )
         # Keras weighs an output's loss by the examples only where their number is static.
         is_output_loss = any(metric is m for m in _private.output_loss_metrics(self._step.model))
-        for variable, increase in changed:
-            destinations.metrics.append((variable, is_per_call and not is_output_loss))
-            weight = self._examples if is_per_call else tf.sign(self._examples)
+        for variable, increase, is_averaged in changed:
+            if is_averaged is None:
+                # Beside a count of the calls, a number is taken for a mean, as a loss is.
+                is_averaged = is_per_call
+            destinations.metrics.append((variable, is_averaged and not is_output_loss))
+            weight = self._examples if is_averaged else tf.sign(self._examples)
             changes.metrics.append(weighted(increase, weight))
 
     def _on_main_thread(self, variable: keras.Variable) -> keras.Variable:

@@ -22,6 +22,13 @@ class ReplicaBatch(NamedTuple):
     has_data: tf.Tensor
 
 
+def is_batch(value: object) -> bool:
+    """Whether `value` is a tensor or a spec with a free first axis, as only a batch has."""
+    is_typed = tf.is_tensor(value) or isinstance(value, tf.TensorSpec)
+    shape = tf.TensorShape(getattr(value, "shape", None) if is_typed else ())
+    return shape.rank != 0 and (shape.rank is None or shape[0] is None)
+
+
 def batch_size_of(batch: Nest) -> tf.Tensor:
     first = tf.nest.flatten(batch)[0]
     return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]

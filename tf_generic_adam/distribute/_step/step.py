@@ -11,8 +11,13 @@ from tf_generic_adam._compat import distribute as _private
 from tf_generic_adam.distribute._refusals import refuse
 from tf_generic_adam.distribute._step.changes import Changes, OptimizerCall, TfGradient, copy_of
 from tf_generic_adam.distribute._step.collectives import Collectives
-from tf_generic_adam.distribute._step.context import StepContext
-from tf_generic_adam.distribute._step.proxies import losses_replaced, optimizers_replaced
+from tf_generic_adam.distribute._step.context import StepContext, step_context
+from tf_generic_adam.distribute._step.proxies import (
+    dummies_unmasked,
+    losses_replaced,
+    metrics_replaced,
+    optimizers_replaced,
+)
 from tf_generic_adam.distribute._step.recorder import RecordedStep, Recorder
 from tf_generic_adam.distribute._step.replica_batch import Nest, ReplicaBatch, dummy_batch
 
@@ -44,20 +49,32 @@ class Step:
         with strategy.scope():
             with keras.StatelessScope():
                 pass  # As it ends, Keras makes the variables that the dry run has asked for.
-            for optimizer, variables in calls:
-                if not optimizer.built:
-                    optimizer.build(variables)
+            for call in calls:
+                if not call.optimizer.built:
+                    call.optimizer.build(call.variables)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Puts the proxies in place. One such block goes around `trace` for all replicas."""
 
         def on_call(call: OptimizerCall, gradients: list[TfGradient]) -> None:
-            tf.distribute.get_replica_context().recorder.record_call(call, gradients)
+            if context := step_context():
+                context.recorder.record_call(call, gradients)
+            else:
+                # The recorder itself is making the call, in the middle of a custom step.
+                type(call.optimizer).apply(call.optimizer, gradients, call.variables)
+
+        def on_update(variable: keras.Variable, is_averaged: bool) -> None:
+            tf.distribute.get_replica_context().recorder.record_metric_update(variable, is_averaged)
 
         graph = tf.compat.v1.get_default_graph()
         start = len(graph.get_operations())
-        with optimizers_replaced(self.model, on_call), losses_replaced(self.model):
+        with (
+            optimizers_replaced(self.model, on_call),
+            losses_replaced(self.model),
+            metrics_replaced(self.model, on_update),
+            dummies_unmasked(self.model),
+        ):
             yield
         if any(op.type.startswith(_WRITING) for op in graph.get_operations()[start:]):
             refuse(
@@ -149,4 +166,4 @@ class _RecordingContext(StepContext):
     ) -> None:
         super().__init__(collectives, batch.examples)
         counts = tf.stack([tf.cast(x, tf.float32) for x in (batch.examples, batch.has_data, stop)])
-        self.recorder = Recorder(step, collectives, counts, reads_totals)
+        self.recorder = Recorder(step, collectives, batch.data, counts, reads_totals)
