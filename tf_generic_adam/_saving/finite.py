@@ -7,6 +7,9 @@ import tensorflow as tf
 
 from tf_generic_adam._variables import path_of
 
+# A variable is checked in parts of so many values, so that the flags take little memory.
+_PART = 2**24
+
 
 def first_nonfinite(variables: Iterable[keras.Variable]) -> str | None:
     """The path of the first variable that holds NaN, or that is trainable and holds infinity.
@@ -18,7 +21,10 @@ def first_nonfinite(variables: Iterable[keras.Variable]) -> str | None:
         if value.dtype.is_floating:
             # A parameter server's variable is checked there, and not fetched.
             with tf.device(value.device):
-                bad = ~tf.math.is_finite(value) if variable.trainable else tf.math.is_nan(value)
-                if tf.reduce_any(bad):
-                    return path_of(variable)
+                flat = tf.reshape(value, [-1])
+                for start in range(0, flat.shape[0], _PART):
+                    part = flat[start : start + _PART]
+                    bad = ~tf.math.is_finite(part) if variable.trainable else tf.math.is_nan(part)
+                    if tf.reduce_any(bad):
+                        return path_of(variable)
     return None
