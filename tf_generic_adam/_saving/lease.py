@@ -13,6 +13,7 @@ import re
 import threading
 import time
 import uuid
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -52,6 +53,11 @@ class Lease:
         with self._renewing:
             return _leases_in(self._folder) == [self._name]
 
+    def was_cleared(self) -> bool:
+        """Whether another process has taken this lease for abandoned, and removed it."""
+        with self._renewing:
+            return not gfile.exists(self._path)
+
     def folder_is_empty(self) -> bool:
         """Whether the folder has only lease files, be they a loser's or half renewed."""
         return all(_NAME.fullmatch(name.lstrip(".")) for name in names_in(self._folder))
@@ -70,13 +76,22 @@ class Lease:
                     gfile.rename(partial, self._path, overwrite=True)
 
 
-def clear_abandoned(folder: str) -> None:
-    """Watches the folder's lease files for some seconds, and removes them if none is renewed."""
+def is_leased(folder: str) -> bool:
+    """Whether the folder has a lease file, even an abandoned one."""
+    return bool(_leases_in(folder))
+
+
+def clear_abandoned(folder: str, is_needless: Callable[[], bool] = lambda: False) -> None:
+    """Watches the folder's lease files for some seconds, and removes them if none is renewed.
+
+    It gives up as soon as `is_needless()`.
+    """
     paths = [gfile.join(folder, name) for name in _leases_in(folder)]
     first = [*map(_read, paths)]
     for _ in range(_MISSED_RENEWALS if paths else 0):
         time.sleep(RENEWAL_SECONDS)
-        if any(_read(path) not in (text, "") for path, text in zip(paths, first, strict=True)):
+        pairs = zip(paths, first, strict=True)
+        if is_needless() or any(_read(path) not in (text, "") for path, text in pairs):
             return
     for path in paths:
         _remove(path)

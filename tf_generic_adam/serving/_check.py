@@ -80,9 +80,12 @@ def check(
 
 
 def answers_of_export(folder: pathlib.Path, requests: list[NamedArrays]) -> list[NamedArrays]:
-    """Runs a SavedModel in another process, on the CPU, without Keras or this package."""
+    """Runs a SavedModel in another process, on the CPU, without Keras or this package.
+
+    The requests and answers pass through files beside `folder`.
+    """
     environment = os.environ | _SERVER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         requests_file, answers_file = (pathlib.Path(scratch, name) for name in ("in", "out"))
         requests_file.write_bytes(pickle.dumps(requests))
         arguments = [folder, requests_file, answers_file, *_text_libraries()]

@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import tempfile
 
 import keras
 
@@ -12,6 +11,7 @@ from tf_generic_adam._saving.paths import checked_folder, is_url
 from tf_generic_adam.distribute import is_chief
 from tf_generic_adam.serving import _check, _graph, _parts, _requests, _saved_model, _versions
 from tf_generic_adam.serving._arguments import Nest, arguments_of
+from tf_generic_adam.serving._scratch import scratch_folder
 from tf_generic_adam.serving._signature import NamedArrays, Signature
 
 
@@ -62,8 +62,8 @@ def export(
         )
     signature = Signature(model, arguments_of(model, warmup_inputs, input_signature))
     batch = None if warmup_inputs is None else signature.named(warmup_inputs)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = pathlib.Path(scratch)
+    with scratch_folder() as scratch:
+        (folder := scratch / "model").mkdir()
         if batch is not None:
             _saved_model.write_warmup(batch, os.path.basename(os.path.abspath(base)), folder)
         with _parts.without_cudnn(model):

@@ -2,17 +2,19 @@
 
 It is first copied to a hidden folder there, the staged copy. A disk then renames that folder in one
 step. A bucket cannot, so there the files move one by one, and last the graph, without which nothing
-loads. Exports that run at once get different numbers.
+loads. Exports that run at once get different numbers. Each then removes what killed ones have left.
 """
 
 import contextlib
 import os
 import pathlib
+import time
 import uuid
 from collections.abc import Iterator
 
 import tensorflow as tf
 
+from tf_generic_adam._saving import lease as leases
 from tf_generic_adam._saving.lease import Lease
 from tf_generic_adam._saving.paths import is_url, names_in
 
@@ -35,12 +37,16 @@ def publish(source: pathlib.Path, base: str) -> str:
             version = _rename(staged, base) if is_disk else _move_files(source, staged, base)
             break
         except (FileNotFoundError, tf.errors.NotFoundError):
-            # An export that finished meanwhile took our staged copy for a killed one's.
+            # An export that finished meanwhile took our files for a killed one's.
             if attempt == _ATTEMPTS:
                 raise
         finally:
             _remove(staged)
     _clear_unfinished(base, is_disk)
+    # Only now, so that the number is not used again: a server may have given up on it.
+    for name in () if is_disk else _version_names(base):
+        with contextlib.suppress(tf.errors.OpError):
+            _clear_half_moved(gfile.join(base, name))
     return version
 
 
@@ -48,9 +54,12 @@ def _hidden_path(base: str) -> str:
     return gfile.join(base, f"{_UNFINISHED}{uuid.uuid4().hex}")
 
 
+def _version_names(base: str) -> list[str]:
+    return [name for name in names_in(base) if name.isascii() and name.isdecimal()]
+
+
 def _next_version(base: str) -> str:
-    taken = [int(name) for name in names_in(base) if name.isascii() and name.isdecimal()]
-    return gfile.join(base, str(max(taken, default=0) + 1))
+    return gfile.join(base, str(max(map(int, _version_names(base)), default=0) + 1))
 
 
 def _remove(folder: str) -> None:
@@ -111,8 +120,10 @@ def _rename(staged: str, base: str) -> str:
 def _move_files(source: pathlib.Path, staged: str, base: str) -> str:
     """Publishes on a bucket: moves the staged files into a leased version, the graph last."""
     files = [path for path in source.rglob("*") if path.is_file()]
-    with _leased_version(base) as version:
+    with _leased_version(base) as (version, lease):
         for path in sorted(files, key=lambda path: path == source / _GRAPH):
+            if lease.was_cleared():
+                raise FileNotFoundError(f"{version} was removed while this export stood still.")
             parts = path.relative_to(source).parts
             target = gfile.join(version, *parts)
             gfile.makedirs(gfile.join(version, *parts[:-1]))
@@ -126,7 +137,7 @@ def _move_files(source: pathlib.Path, staged: str, base: str) -> str:
 
 
 @contextlib.contextmanager
-def _leased_version(base: str) -> Iterator[str]:
+def _leased_version(base: str) -> Iterator[tuple[str, Lease]]:
     """An empty version folder that no other export will use. An error removes it again."""
     while True:
         gfile.makedirs(version := _next_version(base))
@@ -137,9 +148,10 @@ def _leased_version(base: str) -> Iterator[str]:
                 break
             lease.release()
     try:
-        yield version
+        yield version, lease
     except BaseException:
-        _remove(version)
+        if not lease.was_cleared():
+            _remove(version)
         raise
     finally:
         lease.release()
@@ -158,3 +170,27 @@ def _clear_unfinished(base: str, is_disk: bool) -> None:
                 os.rename(folder, taken_away)
             folder = taken_away
         _remove(folder)
+
+
+def _clear_half_moved(version: str) -> None:
+    """Removes a version on a bucket if its export was killed before the graph was moved.
+
+    Such a folder has that export's lease, or is empty. Any other is somebody else's, and stays.
+    """
+
+    def has_graph() -> bool:
+        return bool(gfile.exists(gfile.join(version, _GRAPH)))
+
+    if has_graph():
+        return
+    if not names_in(version):
+        time.sleep(leases.RENEWAL_SECONDS)  # A running export may be about to lease it.
+    if names_in(version) and not leases.is_leased(version):
+        return
+    leases.clear_abandoned(version, is_needless=has_graph)
+    if not has_graph() and (lease := Lease(version)).acquire():
+        try:
+            if not has_graph():
+                _remove(version)
+        finally:
+            lease.release()
