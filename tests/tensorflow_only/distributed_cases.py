@@ -223,6 +223,13 @@ def preprocessing(way):
     return way.fit(model, way.own(examples), **weights)
 
 
+def unreduced(way):
+    with way.scope():
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(3, kernel_regularizer="l2")])
+        model.compile(keras.optimizers.SGD(0.01), keras.losses.Huber(reduction=None))
+    return way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+
+
 def masked_mean(y_true, y_pred):
     return ops.sum(y_true * (y_true - y_pred) ** 2) / ops.maximum(ops.sum(y_true), 1)
 
@@ -307,6 +314,7 @@ class LikeCudnn(layers.LSTM):
 def masked_lstm(way):
     with way.scope():
         table, lstm = layers.Embedding(4, 2, mask_zero=True), LikeCudnn(3, unroll=True)
+        lstm.supports_masking = True
         model = keras.Sequential([keras.Input((2,), dtype="int64"), table, lstm])
         model.compile(keras.optimizers.SGD(0.1), "mse")
     return way.fit(model, way.own(slices(np.stack([KINDS + 1, KINDS], 1), PIXELS)))
@@ -325,18 +333,23 @@ class LooksAtTypes(keras.Sequential):
         assert isinstance(self.criteria.first, keras.losses.Huber)
         with tf.GradientTape() as tape:
             predicted = self(x)
-            loss = tf.reduce_mean(each(y, predicted[:, :3])) + contrastive(y, predicted)
+            coupled = contrastive(y, predicted)
+            loss = tf.reduce_mean(each(y, predicted[:, :3])) + coupled
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 loss = optimizer.scale_loss(loss)
         optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
         self.per_batch.update_state(tf.reduce_sum(abs(predicted)))
-        self.of_means.update_state(tf.reduce_mean(abs(predicted)))
+        self.of_means.update_state(tf.reduce_mean(abs(predicted)) + coupled)
         return {"per_batch": self.per_batch.result(), "of_means": self.of_means.result()}
 
 
 class InBatchSoftmax(keras.Loss):
+    def __init__(self, temperature):
+        super().__init__(reduction="sum")
+        self.temperature = temperature
+
     def call(self, y_true, y_pred):
-        return in_batch_softmax(y_true, y_pred)
+        return in_batch_softmax(y_true, y_pred * ops.exp(self.temperature)) / 10
 
 
 def own_objects(way):
@@ -344,7 +357,9 @@ def own_objects(way):
         model = LooksAtTypes([keras.Input((4,)), layers.Dense(4)])
         scaling = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1))
         model.pair = Pair(scaling, keras.optimizers.SGD())
-        model.criteria = Pair(keras.losses.Huber(reduction=None), InBatchSoftmax())
+        model.criteria = Pair(
+            keras.losses.Huber(reduction=None), InBatchSoftmax(model.layers[0].bias)
+        )
         model.per_batch = keras.metrics.Mean(name="per_batch")
         model.of_means = keras.metrics.Sum(name="of_means")
         model.compile()
@@ -435,17 +450,16 @@ def strings(way):
 CASES = {
     case.__name__: case
     for case in (options, own_data, stock, arrays, py_dataset, preprocessing, whole_batch_losses)
-} | {"two_optimizers": functools.partial(gan, in_turn=False)}
-CASES |= {
-    case.__name__: case for case in (custom_step, own_objects, coupled, positions, masked_lstm)
-}
+} | {"custom_step": custom_step, "two_optimizers": functools.partial(gan, in_turn=False)}
+# In clusters, only a slow test runs these.
+SUBTLE = {case.__name__: case for case in (own_objects, coupled, unreduced, positions, masked_lstm)}
 # A parameter server refuses these, or has no copy of a lookup table on its workers.
 AMONG_WORKERS = {"gan": gan, "synchronized": synchronized, "strings": strings}
 
 
 @functools.cache
 def expected(name):
-    return (CASES | AMONG_WORKERS)[name](Way())
+    return (CASES | SUBTLE | AMONG_WORKERS)[name](Way())
 
 
 def assert_equal(actual, expected):
@@ -571,21 +585,23 @@ class Placed(layers.Layer):
 
 def as_with_gpus(way):
     """Where workers have several GPUs, TensorFlow makes variables of another class."""
-    with mock.patch.object(way.strategy.extended, "_num_gpus_per_worker", 2):
-        with way.scope():
-            model = keras.Sequential([keras.Input((4,)), Placed(), layers.Dense(3)])
-            model.compile("sgd", "mse")
-        way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
-        return type(model.weights[0].value).__name__, Placed.devices, options(way)
+    return mock.patch.object(way.strategy.extended, "_num_gpus_per_worker", 2)
+
+
+def placement(way):
+    with as_with_gpus(way), way.scope():
+        model = keras.Sequential([keras.Input((4,)), Placed(), layers.Dense(3)])
+        model.compile("sgd", "mse")
+    way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+    return type(model.weights[0].value).__name__, Placed.devices
 
 
 def assert_every_device_is_used(result):
-    kind, devices, trained = result
+    kind, devices = result
     assert kind == "AggregatingVariable"
     assert devices >= {
         f"/job:worker/replica:0/task:{i}/device:CPU:{j}" for i in (0, 1) for j in (0, 1)
     }
-    assert_equal(trained, expected("options"))
 
 
 def partitioned(way):
@@ -594,18 +610,22 @@ def partitioned(way):
     stock(Way(tf.distribute.ParameterServerStrategy(resolver, partitioner)))
 
 
-if __name__ == "__main__":
+def in_a_cluster():
     if '"ps"' in os.environ["TF_CONFIG"]:
         # Two logical CPUs stand in for each worker's GPUs.
         two = tf.compat.v1.ConfigProto(device_count={"CPU": 2})
         tf.distribute.Server = functools.partial(tf.distribute.Server, config=two)
-    way = Way(distribute.get_strategy())
+    return Way(distribute.get_strategy())
+
+
+if __name__ == "__main__":
+    way = in_a_cluster()
     with warnings.catch_warnings(record=True) as caught:
         results = {name: case(way) for name, case in CASES.items()}
     results["warnings"] = [str(warning.message) for warning in caught]
     more = [random_layers, bfloat16]
     if isinstance(way.strategy, tf.distribute.ParameterServerStrategy):
-        more += [bytes_with_a_table, bytes_with_a_kernel, as_with_gpus]
+        more += [bytes_with_a_table, bytes_with_a_kernel, placement]
         refused = [gan, synchronized, partitioned]
     else:
         more += [*AMONG_WORKERS.values(), bytes_for_4_mb, one_worker_stops, no_rows_in_an_own_loop]

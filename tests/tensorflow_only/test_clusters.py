@@ -44,7 +44,7 @@ def test_parameter_server_equals_one_process(tmp_path):
     assert set(re.findall(r"\[(\w+) \d\] .*Compiled cluster using XLA", output)) == {"ps"}
     assert results["bytes_with_a_table"] < 5e6
     assert results["bytes_with_a_kernel"] < 1.1
-    cases.assert_every_device_is_used(results["as_with_gpus"])
+    cases.assert_every_device_is_used(results["placement"])
 
 
 def start(folder, *options):

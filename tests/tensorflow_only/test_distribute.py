@@ -21,21 +21,10 @@ def dataset(count=4):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "own_data",
-        "stock",
-        "arrays",
-        "gan",
-        "synchronized",
-        "own_objects",
-        "coupled",
-        "positions",
-        "masked_lstm",
-    ],
+    "name", ["own_data", "stock", "arrays", "gan", "synchronized", *cases.SUBTLE]
 )
 def test_two_replicas_equal_one_process(mirrored, name):
-    case = (cases.CASES | cases.AMONG_WORKERS)[name]
+    case = (cases.CASES | cases.SUBTLE | cases.AMONG_WORKERS)[name]
     cases.assert_equal(case(Way(mirrored)), cases.expected(name))
 
 

@@ -53,6 +53,7 @@ ORDINARY = {
     "ignored class": (losses.SparseCategoricalCrossentropy(True, ignore_class=-1), TOKENS, LOGITS),
     "smoothed": (losses.CategoricalCrossentropy(label_smoothing=0.1), SCORES, SCORES),
     "focal": (losses.BinaryFocalCrossentropy(), SCORES, SCORES),
+    "labels of any width": (losses.KLDivergence(), tf.TensorSpec([None, None]), SCORES),
     "cosine": (losses.CosineSimilarity(), SCORES, SCORES),
     "dice of each image": (losses.Dice(axis=(1, 2)), *[tf.TensorSpec([None, 64, 64])] * 2),
     "ctc": (losses.CTC(), TOKENS, tf.TensorSpec([None, None, 5])),

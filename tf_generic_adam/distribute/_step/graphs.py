@@ -3,6 +3,7 @@
 A batch's size is never static here. So a tensor whose shape is wholly known has no batch axis.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 
 import tensorflow as tf
@@ -14,12 +15,13 @@ _DIVIDING = ("RealDiv", "DivNoNan")
 _REDUCING = ("Sum", "Mean", "Max", "Min", "Prod", "Any", "All")
 # The size of these operations' results depends on the values.
 SELECTING = ("Where", "Unique", "DynamicPartition")
+_DECLARED_MEAN = "mean_over_examples"
 
 
 def computed_from(
     sources: Iterable[tf.Tensor], ignores: Callable[[tf.Tensor], bool] = lambda _: False
 ) -> set[str]:
-    """The names of `sources`, and of every tensor that depends on one but through an ignored one."""
+    """The names of `sources` and of the tensors that depend on them, up to any it `ignores`."""
     names, pending = set(), list(sources)
     while pending:
         tensor = pending.pop()
@@ -33,8 +35,15 @@ class BatchGraph:
     """The part of a graph that is computed from the tensors of one batch."""
 
     def __init__(self, batch: list[tf.Tensor]) -> None:
-        self._from_values = computed_from(batch, lambda x: x.op.type in ("Shape", "Size", "Rank"))
-        self._from_examples = computed_from(batch, _is_size_of_other_axis)
+        self._batch = batch
+
+    @functools.cached_property
+    def _from_values(self) -> set[str]:
+        return computed_from(self._batch, lambda x: x.op.type in ("Shape", "Size", "Rank"))
+
+    @functools.cached_property
+    def _from_examples(self) -> set[str]:
+        return computed_from(self._batch, _is_size_of_other_axis)
 
     def depends_on_examples(self, tensor: tf.Tensor) -> bool:
         """Whether `tensor` depends on the examples' values or on their number."""
@@ -52,10 +61,12 @@ class BatchGraph:
         return found
 
     def terms(self, tensor: tf.Tensor) -> list[str] | None:
-        """ "Sum" or "Mean" for each term, if `tensor` is linear in such reductions over examples."""
+        """If `tensor` is linear in sums and means over the examples, "Sum" or "Mean" for each."""
         op, inputs = tensor.op, self._inputs_from_values(tensor.op)
         if not inputs:
             return None if self.depends_on_examples(tensor) else []
+        if op.name.rpartition("/")[2].startswith(_DECLARED_MEAN):
+            return ["Mean"]
         if _reduces_examples(op):
             return [op.type] if op.type in ("Sum", "Mean") else None
         if op.type in ("Mul", *_DIVIDING):
@@ -73,6 +84,11 @@ class BatchGraph:
     def _inputs_from_values(self, op: tf.Operation) -> list[tf.Tensor]:
         is_computed = any(output.name in self._from_values for output in op.outputs)
         return [x for x in op.inputs if is_computed and x.name in self._from_values]
+
+
+def declared_mean(value: tf.Tensor) -> tf.Tensor:
+    """`value`, which `BatchGraph.terms` will take for a mean however it was computed."""
+    return tf.identity(value, name=_DECLARED_MEAN)
 
 
 def inner_poolings(graph: tf.Graph) -> list[str]:

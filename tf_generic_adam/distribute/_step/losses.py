@@ -16,8 +16,8 @@ from tf_generic_adam.distribute._step.context import (
     NO_STRATEGY,
     StepContext,
     step_context,
-    with_gradient_of,
 )
+from tf_generic_adam.distribute._step.graphs import declared_mean
 from tf_generic_adam.distribute._step.masks import joined, mask_of
 from tf_generic_adam.distribute._step.probe import Probe, Whole, can_probe
 from tf_generic_adam.distribute._step.replica_batch import Nest, is_batch
@@ -38,21 +38,28 @@ class LossProxy:
         context, arguments = step_context(), (y_true, y_pred, sample_weight)
         if context is None or not any(map(is_batch, tf.nest.flatten((y_true, y_pred)))):
             return self._plain(arguments)
+        value = self._scaled(context, arguments)
+        return declared_mean(value) if value.shape.rank == 0 else value
+
+    def _scaled(self, context: StepContext, arguments: Nest) -> tf.Tensor:
+        y_true, y_pred, sample_weight = arguments
         values, reduction = self._unreduced((y_true, y_pred)), self._loss.reduction
         if reduction in ("none", None) and values.shape.rank != 0 and not self._is_compiled:
             # The custom step reduces these itself.
             return self._plain(arguments)
         if self._couples_examples(arguments, values):
             context.collectives.note_joined(f"loss '{self._loss.name}'")
-            value = self._plain(joined(context, arguments))
-            return with_gradient_of(_scaled_to_sum(value), value)
+            # The gradients through the replicas' own rows must add up. But each replica has the
+            # whole gradient of a weight that the loss uses itself, such as a temperature.
+            return self._plain(joined(context, arguments, _factor_to_sum(context)))
         value = self._plain(arguments)
         if values.shape.rank == 0:
             return value
         if reduction == "sum":
             return _scaled_to_sum(value)
         if reduction in ("none", None):
-            return with_gradient_of(_scaled_to_sum(value), value)
+            # Keras adds each penalty to every value, and weighs their mean by the batch size.
+            return joined(context, value, _factor_to_sum(context))
         parts = [mask for mask in map(mask_of, (y_pred, values)) if mask is not None]
         if reduction == "mean_with_sample_weight" and sample_weight is not None:
             parts.append(tf.convert_to_tensor(sample_weight))
@@ -106,9 +113,11 @@ def sums_activity() -> bool:
 
 def _scaled_to_sum(value: tf.Tensor) -> tf.Tensor:
     """Scales `value` so that the replicas' mean by examples is the sum of their values."""
-    context: StepContext = tf.distribute.get_replica_context()
-    factor = tf.math.divide_no_nan(context.total(context.examples), context.examples)
-    return value * tf.cast(factor, value.dtype)
+    return value * tf.cast(_factor_to_sum(tf.distribute.get_replica_context()), value.dtype)
+
+
+def _factor_to_sum(context: StepContext) -> tf.Tensor:
+    return tf.math.divide_no_nan(context.total(context.examples), context.examples)
 
 
 def _divisor(parts: list[tf.Tensor]) -> tf.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam.distribute._step.context import StepContext
+from tf_generic_adam.distribute._step.context import StepContext, with_gradient_of
 from tf_generic_adam.distribute._step.replica_batch import Nest, is_batch
 
 
@@ -20,13 +20,18 @@ def with_mask(value: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     return value if mask is None else _Mask(mask)(value)
 
 
-def joined(context: StepContext, arguments: Nest) -> Nest:
-    """`arguments`, with all replicas' rows and their mask in place of each batch."""
+def joined(context: StepContext, arguments: Nest, factor: tf.Tensor | None = None) -> Nest:
+    """`arguments`, with all replicas' rows and their mask in place of each batch.
+
+    The gradient that flows back to this replica's rows is multiplied by `factor`.
+    """
 
     def one(rows: Any) -> Any:
         if not is_batch(rows):
             return rows
         mask = mask_of(rows)
+        if factor is not None and rows.dtype.is_floating:
+            rows = with_gradient_of(rows * tf.cast(factor, rows.dtype), rows)
         return with_mask(context.joined(rows), None if mask is None else context.joined(mask))
 
     return tf.nest.map_structure(one, arguments)

@@ -29,7 +29,7 @@ def metrics_of(model: keras.Model) -> list[keras.Metric]:
 
 
 class UpdateProxy:
-    """Takes the place of a metric's `update_state`, and tells `on_update` what its increases are."""
+    """Takes the place of a metric's `update_state`, and reports its increases to `on_update`."""
 
     def __init__(self, metric: keras.Metric, on_update: OnUpdate) -> None:
         self._metric, self._update, self._on_update = metric, metric.update_state, on_update

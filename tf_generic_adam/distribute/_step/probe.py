@@ -1,16 +1,17 @@
 """Finds out whether a loss or a metric couples examples, by trying it on a batch whole and split.
 
-The batch is made up, so that all workers come to the same answer and no data is used up. It may lack
-the one value that matters, such as the label of padding. So the graph must bear the answer out too.
-All this happens once, while a step is traced.
+The batch is made up, so that all workers come to the same answer and no data is used up. It may
+lack the one value that matters, such as the label of padding. So the graph must bear the answer
+out too. All this happens while a step is traced, and adds nothing to a round.
 """
 
 import concurrent.futures
 import contextlib
 import enum
+import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -21,6 +22,7 @@ from tf_generic_adam.distribute._step.masks import mask_of, with_mask
 from tf_generic_adam.distribute._step.replica_batch import Nest, is_batch
 
 Function: TypeAlias = Callable[[Nest], list[tf.Tensor]]
+Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
 _PARTS = (slice(0, 1), slice(1, 3), slice(3, 6))
 _EXAMPLES = _PARTS[-1].stop
@@ -65,17 +67,18 @@ class Probe:
         return self._known[leaves]
 
     def _first_success(self, arguments: Nest, leaves: tuple[_Leaf, ...]) -> list[Whole] | None:
-        """Tries short sequences and small images first: a language model's logits fill gigabytes."""
-        inner = {size for leaf in leaves for size in leaf.value.shape[1:-1]}
-        for shortened in ({None, *inner}, {None}):
+        """Tries short sequences and small images first, since real logits may fill gigabytes."""
+        shapes = [leaf.value.shape for leaf in leaves if is_batch(leaf.value)]
+        for shortened in ({size for shape in shapes for size in shape[1:-1]}, set()):
+            resize = functools.partial(_resized, shapes=shapes, shortened=shortened)
             # The user's code may raise anything at a made-up batch.
             with contextlib.suppress(Exception), tf.device("CPU:0"):
-                specs = tf.nest.map_structure(lambda x, s=shortened: _resized(x, s), leaves)
+                specs = tf.nest.map_structure(resize, leaves)
                 if found := _try(self._traced(arguments, specs), specs):
                     return found
         return None
 
-    def _traced(self, arguments: Nest, specs: tuple[_Leaf, ...]) -> Any:
+    def _traced(self, arguments: Nest, specs: tuple[_Leaf, ...]) -> Traced:
         def call(leaves: tuple[_Leaf, ...]) -> list[tf.Tensor]:
             tensors = itertools.starmap(with_mask, leaves)
             with keras.StatelessScope(initialize_variables=False):
@@ -102,15 +105,22 @@ def _leaf(tensor: tf.Tensor) -> _Leaf:
     return _Leaf(*specs)
 
 
-def _resized(spec: tf.TensorSpec | None, shortened: set[int | None]) -> tf.TensorSpec | None:
-    """A batch's `spec`, in which the axes that have one of the sizes `shortened` are short."""
+def _resized(
+    spec: tf.TensorSpec | None, shapes: list[tf.TensorShape], shortened: set[int | None]
+) -> tf.TensorSpec | None:
+    """A batch's `spec` with every size known but the first, and those in `shortened` short."""
     if spec is None or not is_batch(spec):
         return spec
-    sizes = [min(size or _LENGTH, _LENGTH) if size in shortened else size for size in spec.shape]
-    return tf.TensorSpec([None, *sizes[1:]], spec.dtype)
+    sizes = []
+    for axis in range(1, spec.shape.rank):
+        # A free size is likely that of the other arguments, as the labels' is the outputs'.
+        known = [shape[axis] for shape in (spec.shape, *shapes) if axis < shape.rank]
+        size = next(filter(None, known), _LENGTH)
+        sizes.append(min(size, _LENGTH) if size in shortened else size)
+    return tf.TensorSpec([None, *sizes], spec.dtype)
 
 
-def _try(function: Any, specs: tuple[_Leaf, ...]) -> list[Whole] | None:
+def _try(function: Traced, specs: tuple[_Leaf, ...]) -> list[Whole] | None:
     """Runs the traced `function` on a batch whole and split. None unless its results are finite."""
     graph = function.graph
     if any(name in op.type for op in graph.get_operations() for name in _SIDE_EFFECTS):
@@ -163,7 +173,7 @@ def _judge(
         return Whole.COUPLED
     if set(poolings) <= {"Sum", *SELECTING} and gives_whole(np.sum(parts, 0)):
         return Whole.SUMMED
-    if graph.terms(output) == ["Mean"] * len(poolings):
-        if gives_whole(np.average(parts, 0, [part.stop - part.start for part in _PARTS])):
-            return Whole.AVERAGED
+    mean = np.average(parts, 0, [part.stop - part.start for part in _PARTS])
+    if graph.terms(output) == ["Mean"] * len(poolings) and gives_whole(mean):
+        return Whole.AVERAGED
     return Whole.COUPLED

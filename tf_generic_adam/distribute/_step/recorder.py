@@ -116,9 +116,8 @@ class Recorder(keras.StatelessScope):
             return
         graph = BatchGraph(self._data)
         for i, (gradient, variable) in enumerate(zip(gradients, call.variables, strict=True)):
-            if isinstance(gradient, tf.IndexedSlices):
-                if (rows := shared_rows.marked(gradient, variable.shape[0], graph)) is not None:
-                    gradients[i], call = rows, call._replace(marked=(*call.marked, i))
+            if (rows := shared_rows.marked(gradient, variable, graph)) is not None:
+                gradients[i], call = rows, call._replace(marked=(*call.marked, i))
         gradients = [weighted(gradient, self._examples) for gradient in gradients]
         if self._step.is_custom and self._collectives.can_commit_mid_step:
             self._collectives.commit(
