@@ -225,9 +225,10 @@ def preprocessing(way):
 
 def unreduced(way):
     with way.scope():
-        model = keras.Sequential([keras.Input((4,)), layers.Dense(3, kernel_regularizer="l2")])
-        model.compile(keras.optimizers.SGD(0.01), keras.losses.Huber(reduction=None))
-    return way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+        models = [dense(3), AsInTheGuide([keras.Input((4,)), layers.Dense(3)])]
+        for model in models:
+            model.compile("sgd", keras.losses.Huber(reduction=None))
+    return [way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH)) for model in models]
 
 
 def masked_mean(y_true, y_pred):

@@ -84,7 +84,8 @@ def test_a_leased_number_is_given_up_only_if_it_was_filled(name, number, tmp_pat
 
     def acquire_beside_a_rival(lease):
         is_ours = acquire(lease)
-        tf.io.write_file(f"{base}/1/{name}", "of another export")
+        if not gfile.exists(f"{base}/1/{name}"):
+            tf.io.write_file(f"{base}/1/{name}", "of another export")
         return is_ours
 
     monkeypatch.setattr(Lease, "acquire", acquire_beside_a_rival)

@@ -16,6 +16,7 @@ from tf_generic_adam.distribute._step.context import (
     NO_STRATEGY,
     StepContext,
     step_context,
+    with_gradient_of,
 )
 from tf_generic_adam.distribute._step.graphs import declared_mean
 from tf_generic_adam.distribute._step.masks import joined, mask_of
@@ -58,8 +59,8 @@ class LossProxy:
         if reduction == "sum":
             return _scaled_to_sum(value)
         if reduction in ("none", None):
-            # Keras adds each penalty to every value, and weighs their mean by the batch size.
-            return joined(context, value, _factor_to_sum(context))
+            # Keras' step takes the gradient of their sum.
+            return with_gradient_of(_scaled_to_sum(value), value)
         parts = [mask for mask in map(mask_of, (y_pred, values)) if mask is not None]
         if reduction == "mean_with_sample_weight" and sample_weight is not None:
             parts.append(tf.convert_to_tensor(sample_weight))

@@ -37,7 +37,7 @@ class UpdateProxy:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         context, arguments = step_context(), (args, kwargs)
-        if context and any(map(is_batch, tf.nest.flatten(arguments))) and can_probe(arguments):
+        if context and _are_examples(arguments) and can_probe(arguments):
             wholes = self._probe(arguments)
             if wholes is None or Whole.COUPLED in wholes:
                 context.collectives.note_joined(f"metric '{self._metric.name}'")
@@ -54,6 +54,13 @@ class UpdateProxy:
         with keras.StatelessScope(zeros, initialize_variables=False) as scope:
             self._update(*args, **kwargs)
         return [tf.ensure_shape(scope.get_current_value(v), v.shape) for v in variables]
+
+
+def _are_examples(arguments: Nest) -> bool:
+    """Whether a metric is given batches, and no number of the step's, such as the batch size."""
+    tensors = [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x)]
+    others = [x for x in tensors if not is_batch(x)]
+    return len(others) < len(tensors) and all(tf.get_static_value(x) is not None for x in others)
 
 
 def addends(new: tf.Tensor, old: tf.Tensor, from_metrics: set[str]) -> list[tf.Tensor] | None:
