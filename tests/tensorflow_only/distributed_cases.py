@@ -3,12 +3,15 @@
 Each case takes a `Way` to run it, and returns arrays and numbers.
 """
 
+import collections
 import contextlib
 import functools
+import os
 import pathlib
 import pickle
 import sys
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -220,6 +223,14 @@ def preprocessing(way):
     return way.fit(model, way.own(examples), **weights)
 
 
+def unreduced(way):
+    with way.scope():
+        models = [dense(3), AsInTheGuide([keras.Input((4,)), layers.Dense(3)])]
+        for model in models:
+            model.compile("sgd", keras.losses.Huber(reduction=None))
+    return [way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH)) for model in models]
+
+
 def masked_mean(y_true, y_pred):
     return ops.sum(y_true * (y_true - y_pred) ** 2) / ops.maximum(ops.sum(y_true), 1)
 
@@ -230,6 +241,130 @@ def whole_batch_losses(way):
         model = keras.Model(x, [layers.Dense(3, "sigmoid", name=name)(x) for name in "ab"])
         model.compile(keras.optimizers.SGD(1.0), ["dice", masked_mean])
     return way.fit(model, (NUMBERS, [PIXELS, PIXELS]), batch_size=BATCH, shuffle=False)
+
+
+def in_batch_softmax(y_true, y_pred):
+    scores = ops.matmul(y_pred[:, :2], ops.transpose(y_pred[:, 2:]))
+    return ops.logsumexp(scores, 1) - ops.sum(y_pred[:, :2] * y_pred[:, 2:], 1)
+
+
+def without_padding(y_true, y_pred):
+    mask = ops.cast(y_true != 2, "float32")
+    each = keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+    return each * mask / ops.maximum(ops.mean(mask), 1e-3)
+
+
+class ErrorsPerBatch(keras.Metric):
+    def __init__(self):
+        super().__init__(name="errors")
+        self.total, self.batches = (self.add_variable((), "zeros") for _ in range(2))
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.total.assign_add(ops.sum(ops.abs(y_pred)))
+        self.batches.assign_add(1)
+
+    def result(self):
+        return self.total / self.batches
+
+
+def spread(y_true, y_pred):
+    return ops.sqrt(ops.mean(y_pred**2))
+
+
+def coupled(way):
+    """Losses with a value for each example that depends on the others, and metrics of a batch."""
+    with way.scope():
+        x = keras.Input((4,))
+        model = keras.Model(x, [layers.Dense(4, name=name)(x) for name in "abc"])
+        losses = [keras.losses.Circle(gamma=2.0), in_batch_softmax, without_padding]
+        model.compile(
+            keras.optimizers.SGD(0.1), losses, metrics=[[], [], [ErrorsPerBatch(), spread]]
+        )
+    return way.fit(model, slices(NUMBERS, (KINDS,) * 3).batch(BATCH))
+
+
+class Positions(keras.Model):
+    """Looks rows up for each example, once for the batch, or both, and some of them twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.both = layers.Embedding(4, 1), layers.Embedding(4, 1)
+
+    def call(self, ids):
+        places = ops.arange(ops.shape(ids)[1])
+        tiled = ops.broadcast_to(places, ops.shape(ids))
+        shared = self.places(places) + self.both(places // 2) + self.both(ops.array([1]))
+        return (shared + self.both(ids) + self.both(tiled))[..., 0]
+
+
+def positions(way):
+    with way.scope():
+        model = Positions()
+        model(X["ids"][:1] % 4)
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+    data = slices(X["ids"] % 4, PIXELS).padded_batch(BATCH, ([None], [None]))
+    return way.fit(model, data)
+
+
+class LikeCudnn(layers.LSTM):
+    def call(self, sequences, initial_state=None, mask=None, training=False):
+        tf.debugging.Assert(tf.reduce_all(tf.reduce_any(mask, 1)), ["wholly masked"])
+        return super().call(sequences, initial_state, mask, training)
+
+
+def masked_lstm(way):
+    with way.scope():
+        table, lstm = layers.Embedding(4, 2, mask_zero=True), LikeCudnn(3, unroll=True)
+        lstm.supports_masking = True
+        model = keras.Sequential([keras.Input((2,), dtype="int64"), table, lstm])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    return way.fit(model, way.own(slices(np.stack([KINDS + 1, KINDS], 1), PIXELS)))
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class LooksAtTypes(keras.Sequential):
+    """Its step asks what its objects are, and reduces losses and metrics itself."""
+
+    def train_step(self, data):
+        x, y = data
+        optimizer, (each, contrastive) = self.pair.first, self.criteria
+        assert type(self.pair.second) is keras.optimizers.SGD
+        assert isinstance(self.criteria.first, keras.losses.Huber)
+        with tf.GradientTape() as tape:
+            predicted = self(x)
+            coupled = contrastive(y, predicted)
+            loss = tf.reduce_mean(each(y, predicted[:, :3])) + coupled
+            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+                loss = optimizer.scale_loss(loss)
+        optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.per_batch.update_state(tf.reduce_sum(abs(predicted)))
+        self.of_means.update_state(tf.reduce_mean(abs(predicted)) + coupled)
+        return {"per_batch": self.per_batch.result(), "of_means": self.of_means.result()}
+
+
+class InBatchSoftmax(keras.Loss):
+    def __init__(self, temperature):
+        super().__init__(reduction="sum")
+        self.temperature = temperature
+
+    def call(self, y_true, y_pred):
+        return in_batch_softmax(y_true, y_pred * ops.exp(self.temperature)) / 10
+
+
+def own_objects(way):
+    with way.scope():
+        model = LooksAtTypes([keras.Input((4,)), layers.Dense(4)])
+        scaling = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1))
+        model.pair = Pair(scaling, keras.optimizers.SGD())
+        model.criteria = Pair(
+            keras.losses.Huber(reduction=None), InBatchSoftmax(model.layers[0].bias)
+        )
+        model.per_batch = keras.metrics.Mean(name="per_batch")
+        model.of_means = keras.metrics.Sum(name="of_means")
+        model.compile()
+    return way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
 
 
 class Gan(keras.Model):
@@ -317,13 +452,15 @@ CASES = {
     case.__name__: case
     for case in (options, own_data, stock, arrays, py_dataset, preprocessing, whole_batch_losses)
 } | {"custom_step": custom_step, "two_optimizers": functools.partial(gan, in_turn=False)}
+# In clusters, only a slow test runs these.
+SUBTLE = {case.__name__: case for case in (own_objects, coupled, unreduced, positions, masked_lstm)}
 # A parameter server refuses these, or has no copy of a lookup table on its workers.
 AMONG_WORKERS = {"gan": gan, "synchronized": synchronized, "strings": strings}
 
 
 @functools.cache
 def expected(name):
-    return (CASES | AMONG_WORKERS)[name](Way())
+    return (CASES | SUBTLE | AMONG_WORKERS)[name](Way())
 
 
 def assert_equal(actual, expected):
@@ -430,12 +567,42 @@ def bytes_with_a_table(way):
 
 
 def bytes_with_a_kernel(way):
-    """As a multiple of one round's least: the kernel to each worker, and its gradient back."""
+    """As a multiple of: the kernel to 4 replicas, and a gradient from each of 2 workers."""
     with way.scope():
         model = dense(250_000)
         model.compile(GenericAdam(), "mse")
     data = tf.data.Dataset.from_tensors((tf.ones((3, 4)), tf.ones((3, 1)))).repeat(4)
-    return loopback_bytes(lambda: distribute.fit(model, data, verbose=0)) / (4 * 3 * 2 * 5e6)
+    return loopback_bytes(lambda: distribute.fit(model, data, verbose=0)) / (4 * (4 + 2) * 5e6)
+
+
+class Placed(layers.Layer):
+    devices = set()
+
+    def call(self, x):
+        y = tf.identity(x)
+        self.devices.add(y.device)
+        return y
+
+
+def as_with_gpus(way):
+    """Where workers have several GPUs, TensorFlow makes variables of another class."""
+    return mock.patch.object(way.strategy.extended, "_num_gpus_per_worker", 2)
+
+
+def placement(way):
+    with as_with_gpus(way), way.scope():
+        model = keras.Sequential([keras.Input((4,)), Placed(), layers.Dense(3)])
+        model.compile("sgd", "mse")
+    way.fit(model, slices(NUMBERS, PIXELS).batch(BATCH))
+    return type(model.weights[0].value).__name__, Placed.devices
+
+
+def assert_every_device_is_used(result):
+    kind, devices = result
+    assert kind == "AggregatingVariable"
+    assert devices >= {
+        f"/job:worker/replica:0/task:{i}/device:CPU:{j}" for i in (0, 1) for j in (0, 1)
+    }
 
 
 def partitioned(way):
@@ -444,14 +611,22 @@ def partitioned(way):
     stock(Way(tf.distribute.ParameterServerStrategy(resolver, partitioner)))
 
 
+def in_a_cluster():
+    if '"ps"' in os.environ["TF_CONFIG"]:
+        # Two logical CPUs stand in for each worker's GPUs.
+        two = tf.compat.v1.ConfigProto(device_count={"CPU": 2})
+        tf.distribute.Server = functools.partial(tf.distribute.Server, config=two)
+    return Way(distribute.get_strategy())
+
+
 if __name__ == "__main__":
-    way = Way(distribute.get_strategy())
+    way = in_a_cluster()
     with warnings.catch_warnings(record=True) as caught:
         results = {name: case(way) for name, case in CASES.items()}
     results["warnings"] = [str(warning.message) for warning in caught]
     more = [random_layers, bfloat16]
     if isinstance(way.strategy, tf.distribute.ParameterServerStrategy):
-        more += [bytes_with_a_table, bytes_with_a_kernel]
+        more += [bytes_with_a_table, bytes_with_a_kernel, placement]
         refused = [gan, synchronized, partitioned]
     else:
         more += [*AMONG_WORKERS.values(), bytes_for_4_mb, one_worker_stops, no_rows_in_an_own_loop]
