@@ -54,7 +54,7 @@ def assert_alike(model, other, tolerance=1e-6):
 def one_process(folder):
     mesh = distribution.DeviceMesh((4, 2), ["batch", "model"], distribution.list_devices())
     layouts = distribution.LayoutMap(mesh)
-    layouts["to_512/kernel"] = (None, "model")
+    layouts[".*to_512/kernel"] = (None, "model")
     strategies = distribution.ModelParallel(layout_map=layouts), distribution.DataParallel()
     for strategy, options, whole in zip(strategies, [{}, EVERYTHING], [8, 20]):
         distribution.set_distribution(strategy)
@@ -68,7 +68,7 @@ def one_process(folder):
     state, weights = ([v.value for v in x] for x in (sharded.optimizer.variables, sharded.weights))
     results = jax.jit(sharded.optimizer.stateless_apply)(state, weights, weights)
     for old, new in zip(weights + state, results[0] + results[1]):
-        assert new.sharding.is_equivalent_to(old.sharding, old.ndim)
+        assert new.sharding.is_equivalent_to(old.sharding, old.ndim), (new.sharding, old.sharding)
 
     small = train(new_model("bfloat16", state_dtype="int8", shard_state=True), 2)
     assert bytes_on_a_device(small) < 1.1 * 3 / 8

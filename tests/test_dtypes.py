@@ -115,3 +115,19 @@ def test_low_precision_training_follows_float32(policy):
     losses = [train(m, 10, epochs=3).history["loss"] for m in (model, exact)]
     np.testing.assert_allclose(*losses, rtol=0.02)
     assert losses[0][-1] < 0.95 * losses[0][0]
+
+
+@pytest.mark.parametrize("saved, loaded", [(None, "int8"), ("int8", None)])
+def test_a_remainder_changes_its_width_with_the_state_dtype(saved, loaded, tmp_path):
+    def true_kernel(model):
+        rest = model.optimizer._state.slot_variables.by_key["0.weights_remainder"].value
+        return value(
+            remainder.join(model.weights[0].value, keras.ops.reshape(rest[0, :16], (4, 4)))
+        )
+
+    model, other = (small_model(GenericAdam(state_dtype=x), "bfloat16") for x in (saved, loaded))
+    train(model, 3)
+    model.save_weights(tmp_path / "model.weights.h5")
+    other.optimizer.build(other.trainable_variables)
+    other.load_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_allclose(true_kernel(other), true_kernel(model), rtol=2**-15)

@@ -1,5 +1,6 @@
 """Any combination of options equals the reference."""
 
+import ml_dtypes
 import pytest
 from helpers import (
     BACKEND,
@@ -50,6 +51,12 @@ def test_on_the_paths_of_a_gpu(seed, as_on_a_gpu):
 @pytest.mark.parametrize("seed", [0, 13])
 def test_under_torch_compile(seed):
     check(Scenario(seed, jit_compile=True), compiled=False, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(400, 404))
+def test_16_bit_weights_are_the_reference_rounded(seed):
+    dtype = ["bfloat16", "float16"][seed % 2]
+    check(Scenario(seed, dtype), compiled=seed > 401, tolerance=float(ml_dtypes.finfo(dtype).eps))
 
 
 @pytest.mark.parametrize("seed", range(100, 108))

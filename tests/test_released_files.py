@@ -19,6 +19,7 @@ from helpers import (
 )
 
 from tf_generic_adam import GenericAdam
+from tf_generic_adam._state import remainder
 
 DATA = pathlib.Path(__file__).parent / "data"
 FOLDERS = [f for f in sorted(DATA.glob("format_*/*")) if f.name != "loss_scale"]
@@ -121,3 +122,28 @@ def test_version_1_keeps_its_loss_scale(name):
     # Seven updates, with a doubling after every second one.
     assert (value(model.optimizer.dynamic_scale), value(model.optimizer.step_counter)) == (64, 1)
     assert_resumes(model, folder)
+
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "state_tree.pickle"])
+def test_version_2_copies_become_remainders_where_keras_assigns_them(name):
+    """A wrapper loads by position, and a state tree by paths."""
+    folder = DATA / "format_2/loss_scale"
+    layers = [keras.layers.Dense(4, dtype="bfloat16", name=each) for each in "ab"]
+    model, inner = (
+        keras.Sequential([keras.Input((4,)), *layers], name="model"),
+        GenericAdam(0.01, use_ema=True),
+    )
+    model.compile(keras.optimizers.LossScaleOptimizer(inner, 8.0, 2, name="scaler"), "mse")
+    model.optimizer.build(model.trainable_variables)
+    tree = pickle.loads((folder / "state_tree.pickle").read_bytes())
+    with no_warnings():
+        model.load_weights(folder / name) if name.endswith("h5") else model.set_state_tree(tree)
+    assert int(inner.iterations) == 7
+    saved, slots = tree["optimizer_variables"]["generic_adam"], inner._state.slot_variables
+    for slot, rounded in (("weights", model.weights), ("average", slots.averages)):
+        # The first kernel begins the pack.
+        rest = keras.ops.reshape(slots.by_key[f"0.{slot}_remainder"].value, [-1])[:16]
+        joined = remainder.join(keras.ops.reshape(rounded[0].value, [-1]), rest)
+        np.testing.assert_allclose(
+            value(joined), saved[f"pack_0_master_{slot}"].ravel()[:16], 2**-23
+        )

@@ -117,7 +117,7 @@ def test_check_numerics_finds_bad_gradients_and_nothing_else(jit_compile):
     assert int(later.optimizer.iterations) == 2
 
 
-@pytest.mark.parametrize("way", ["whole", "tiles without the hint"])
+@pytest.mark.parametrize("way", ["whole", "shared tiles", "tiles without the hint"])
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
 def test_every_tiling_gives_the_same(way, state_dtype, monkeypatch):
     def run():
@@ -130,6 +130,11 @@ def test_every_tiling_gives_the_same(way, state_dtype, monkeypatch):
     usual = run()
     if way == "whole":
         monkeypatch.setattr(BackendRuntime, "tiling", lambda *_: at_once)
+    elif way == "shared tiles":
+        monkeypatch.setattr(tensorflow_tiling, "SHARED_TILE_VALUES_PER_THREAD", 1000)
+        monkeypatch.setattr(
+            BackendRuntime, "tiling", lambda *_: tensorflow_tiling.in_shared_tiles(3)
+        )
     else:
         monkeypatch.setattr(tensorflow_tiling, "as_one_kernel", lambda loop, inputs: loop(inputs))
         monkeypatch.setattr(
@@ -137,6 +142,23 @@ def test_every_tiling_gives_the_same(way, state_dtype, monkeypatch):
         )
     # In 8 bits, a last digit now and then decides a rounding.
     assert np.mean(np.abs(run() - usual) > 2e-7) <= (1e-3 if state_dtype else 0)
+
+
+@pytest.mark.skipif(not CAN_BE_ONE_KERNEL, reason="older releases show their program otherwise")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_huge_variable_with_small_state_uses_all_cores_and_no_copy(dtype, monkeypatch):
+    monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 2)
+    weight, optimizer = (
+        keras.Variable("zeros", (2053, 1024), dtype),
+        GenericAdam(state_dtype="int8"),
+    )
+    optimizer.build([weight])
+    step = tf.function(lambda gradient: optimizer.apply([gradient], [weight]), jit_compile=True)
+    text = step.experimental_get_compiler_ir(tf.ones(weight.shape, dtype))("optimized_hlo")
+    whole = re.findall(r"%(\S+) = \w+\[(?:2053,1024|2102272)\]\S* (?:fusion|copy)\(", text)
+    # Only the pasting of tiles, in place, has a result of the variable's size.
+    assert whole and all("dynamic-update-slice" in name for name in whole), whole
+    assert "xla_cpu_small_call" not in text
 
 
 def test_optimizers_outlive_each_other():

@@ -316,8 +316,11 @@ class BackendRuntime(Runtime):
     def tiling(self, variable: Variable, workload: Workload, jit: bool) -> Tiling:
         if not (jit and self.is_on_cpu(variable)):
             return at_once
-        leaves_cores_idle = workload.share * _threads() > CORES_THAT_TILES_REPLACE
-        return at_once if leaves_cores_idle and not workload.is_quantized else tilings.in_tiles
+        # How many cores this variable must keep busy, if none is to wait for it.
+        cores = workload.share * (threads := _threads())
+        if not workload.is_quantized:
+            return at_once if cores > CORES_THAT_TILES_REPLACE else tilings.in_tiles
+        return tilings.in_shared_tiles(threads) if cores > 1.5 else tilings.in_tiles
 
     def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
         pays = jit and self.is_on_cpu(variable) and xla.CAN_BE_ONE_KERNEL

@@ -4,6 +4,7 @@ On a CPU, XLA gives each output a loop of its own, so m, v and x would take thre
 memory. In a loop over small tiles, those passes stay in the cache.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,23 +12,51 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._backend.tiling import Elementwise, Operands, Record, entries_of, map_record
-from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL, as_one_kernel, dynamic_slice
+from tf_generic_adam._backend.tiling import (
+    Elementwise,
+    Operands,
+    Record,
+    Tiling,
+    entries_of,
+    map_record,
+)
+from tf_generic_adam._compat.xla import (
+    CAN_BE_ONE_KERNEL,
+    as_one_kernel,
+    dynamic_slice,
+    optimization_barrier,
+)
 from tf_generic_adam._types import Tensor, present
 
 # Unless the loop is one kernel, each of its turns has a price.
 TILE_VALUES = 256 if CAN_BE_ONE_KERNEL else 8192
 # What a tile has beyond a multiple of this is computed one value at a time.
 VECTOR_VALUES = 16
+SHARED_TILE_VALUES_PER_THREAD = 2**18
 
 
-def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) -> Record:
+@functools.cache
+def in_shared_tiles(threads: int) -> Tiling:
+    """A tiling whose tiles are so large that XLA spreads each over the cores.
+
+    That takes several passes over a tile, in the cache. Unlike `at_once`, it makes no float32
+    arrays of the variable's size.
+    """
+    return functools.partial(in_tiles, threads=threads)
+
+
+def in_tiles(
+    function: Elementwise[Record], arrays: Record, operands: Operands, threads: int = 1
+) -> Record:
     """Applies `function` to a few hundred values at a time, on one core. It needs XLA."""
     whole = entries_of(arrays)[0].shape
     # A tile holds whole rows of a mask that has one entry for each row.
     width = 1 if operands.mask is None else math.prod(whole) // math.prod(operands.mask.shape)
     length = math.prod(whole) // width
     height = _height(length, width)
+    if threads > 1:
+        tiles = math.ceil(length * width / (threads * SHARED_TILE_VALUES_PER_THREAD))
+        height = math.ceil(length / tiles)
     arrays, operands = map_record(_flattened, arrays), map_record(_flattened, operands)
 
     def tile(turn: Tensor | int) -> tuple[Tensor, Operands]:
@@ -44,7 +73,7 @@ def in_tiles(function: Elementwise[Record], arrays: Record, operands: Operands) 
             gradient = _cut(gradient, start, height * width)
         return start, Operands(gradient, mask, first_row=start)
 
-    results = _loop(function, arrays, tile, math.ceil(length / height), height * width)
+    results = _loop(function, arrays, tile, math.ceil(length / height), height * width, threads)
     return map_record(lambda x: tf.reshape(x, whole), results)
 
 
@@ -91,9 +120,13 @@ def _loop(
     tile: Callable[[Tensor | int], tuple[Tensor, Operands]],
     tiles: Tensor | int,
     height: int,
+    threads: int = 1,
 ) -> Record:
     """Applies `function` to `height` rows at a time. `tile(i)` says where, and with what."""
 
+    if threads > 1:
+        # XLA computes on one core whatever goes straight into a part of an array.
+        function = functools.partial(_without_writers, function)
     late = _left_to_write(function, _tile_of(arrays, 0, height), tile(0)[1])
 
     def pasted(whole: Record, start: Tensor, pending: list[Tensor]) -> Record:
@@ -124,7 +157,10 @@ def _loop(
         _, values, start, pending, _ = tf.while_loop(lambda i, *_: i < tiles, turn, first)
         return entries_of(pasted(_refilled(arrays, values), start, pending))
 
-    return _refilled(arrays, as_one_kernel(loop, entries_of(arrays)))
+    if threads == 1:
+        return _refilled(arrays, as_one_kernel(loop, entries_of(arrays)))
+    # Without the barrier, XLA would copy each array to paste its last tile.
+    return _refilled(arrays, list(optimization_barrier(*loop(entries_of(arrays)))))
 
 
 class _Writer:
@@ -136,6 +172,10 @@ class _Writer:
     def __call__(self, tile: Tensor) -> Tensor:
         self.array = _paste(self.array, self._start, tile)
         return _cut(self.array, self._start, tile.shape[0])
+
+
+def _without_writers(function: Elementwise[Record], tile: Record, operands: Operands) -> Record:
+    return function(tile, operands._replace(write=None))
 
 
 def _left_to_write(function: Elementwise[Record], tile: Record, operands: Operands) -> Record:

@@ -13,7 +13,7 @@ class SlotVariable(keras.Variable):
     """A variable that can be saved even if other processes hold parts of it."""
 
     def numpy(self) -> np.ndarray:
-        return to_array(self)
+        return to_array(self.value)
 
 
 class RemainderVariable(SlotVariable):

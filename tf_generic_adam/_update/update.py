@@ -63,6 +63,8 @@ class Update:
             self._accumulate(gradients, self.settings.gradient_accumulation_steps)
         else:
             self._update(gradients)
+        if self.settings.shard_state:
+            self.runtime.keep_layouts(self.slot_variables.weights + self.slot_variables.variables)
 
     def _update(self, gradients: BlockGradients) -> None:
         step = self.runtime.read(self.state.iterations)
@@ -77,8 +79,6 @@ class Update:
         if self.settings.use_ema:
             self._average(step, now, xp.all(log_products == 0.0), goes_ahead)
         self._count(goes_ahead)
-        if self.settings.shard_state:
-            self.runtime.keep_layouts(self.slot_variables.weights + self.slot_variables.variables)
 
     def step_only(self, given: Sequence[Gradient], learning_rate: Tensor) -> None:
         """The rule alone, for `update_step`."""
