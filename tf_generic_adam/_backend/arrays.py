@@ -63,6 +63,9 @@ class Arrays:
     # Also makes a tensor of a number or a NumPy array.
     cast: Callable[[TensorLike, str], Tensor]
     bitcast: Callable[[Tensor, str], Tensor]
+    # The bits of a float16 as an int32 with its sign, and the inverse. Neither is for NaN.
+    float16_bits: Unary
+    float16_of_bits: Unary
     reshape: Callable[[Tensor, Sequence[int]], Tensor]
     # The int32 tensor start, start + 1, … in a shape: (shape, start).
     count_from: Callable[[Shape, Tensor], Tensor]

@@ -36,6 +36,8 @@ def arrays_like_numpy(
         squared_size=lambda x: module.sum(x * x),
         cast=module.asarray,
         bitcast=lambda x, dtype: module.asarray(x).view(dtype),
+        float16_bits=lambda x: module.asarray(x).view("int16").astype("int32"),
+        float16_of_bits=lambda x: module.asarray(x, "int16").view("float16"),
         reshape=module.reshape,
         count_from=lambda shape, start: count_by_constants(arrays, shape, start),
         take=lambda x, indices: x[indices],

@@ -79,6 +79,27 @@ def _segment_sum(x: Any, indices: Any, length: int) -> Tensor:
     return x.new_zeros((length, *x.shape[1:])).index_add_(0, indices, x)
 
 
+# Inductor has no vector code for int16 on a CPU, so there these two go through float32. Its
+# exponent is 112 higher and its fraction 13 bits longer. A subnormal counts units of 2⁻²⁴.
+
+
+def _float16_bits(x: Any) -> Tensor:
+    if not (x.is_cpu and torch_compile.is_tracing.get()):
+        return x.view(torch.int16).int()
+    size, sign = x.float().abs(), (x.float().view(torch.int32) >> 16) & -0x8000
+    normal = (size.view(torch.int32) >> 13) - (112 << 10)
+    return torch.where(size < 2**-14, (size * 2**24).int(), normal) | sign
+
+
+def _float16_of_bits(bits: Any) -> Tensor:
+    if not (bits.is_cpu and torch_compile.is_tracing.get()):
+        return bits.short().view(torch.float16)
+    code = bits & 0x7FFF
+    normal = (code + (112 << 10) << 13).view(torch.float32)
+    size = torch.where(code < 2**10, code.float() * 2**-24, normal)
+    return torch.where(bits < 0, -size, size).half()
+
+
 def _maximum(x: Any, y: Any) -> Tensor:
     return torch.maximum(x, y) if torch.is_tensor(y) else x.clamp_min(y)
 
@@ -109,6 +130,8 @@ ARRAYS = Arrays(
     may_branch_on=lambda x: cast(Any, x).is_cpu and not torch_compile.is_tracing.get(),
     cast=_cast,
     bitcast=lambda x, dtype: cast(Any, x).view(getattr(torch, dtype)),
+    float16_bits=_float16_bits,
+    float16_of_bits=_float16_of_bits,
     reshape=torch.reshape,
     count_from=_count_from,
     take=_take,

@@ -40,7 +40,7 @@ def compiled_in_place(
     kernel: Callable[..., Record], targets: Record, record: Record, *args: Any
 ) -> Record:
     """`in_place`, as one compiled function."""
-    leaves = keras.tree.flatten((record, args))
+    leaves = _leaves((record, args))
     # Detached, a view no longer depends on the shape of what it was taken from.
     tensors = [x.detach() for x in leaves if x is not None]
     key = (kernel, targets, *map(_kind, leaves))
@@ -49,6 +49,11 @@ def compiled_in_place(
     function, returned = _compiled[key]
     results = iter(function(*tensors))
     return map_record(lambda _: next(results), returned)
+
+
+def _leaves(value: Any) -> list[torch.Tensor | None]:
+    """`keras.tree.flatten` for tuples alone, in a tenth of its time."""
+    return [x for part in value for x in _leaves(part)] if isinstance(value, tuple) else [value]
 
 
 def _kind(x: torch.Tensor | None) -> Hashable:

@@ -42,9 +42,9 @@ def dither(counter: Tensor) -> Dither:
     return Dither(turning, (mixed ^ _leading(mixed, 17)) * 0x046CA68B)
 
 
-def remainder_dither(counter: Tensor) -> Tensor:
-    """Eight random bits. They turn by the golden ratio in each update, so that errors cancel."""
-    return _leading(counter * -0x5EEC0BB1, 8)
+def remainder_dither(counter: Tensor, bits: int) -> Tensor:
+    """So many random bits. They turn by the golden ratio in each update, so that errors cancel."""
+    return _leading(counter * -0x5EEC0BB1, bits)
 
 
 class _Code(NamedTuple):
@@ -89,7 +89,7 @@ def encode(momentum: Tensor, root: Tensor, word_dtype: str, dither: Dither) -> T
     ratio = xp.cast(xp.abs(momentum) / xp.where(root == 0.0, 1.0, root), "float32")
     root_code = _ROOT.encode(xp.cast(root, "float32"), dither.velocity_root)
     word = xp.left_shift(root_code, _RATIO_BITS) | _RATIO.encode(ratio, dither.momentum)
-    return xp.bitcast(xp.cast(xp.where(momentum < 0.0, word | _SIGN, word), "int16"), "float16")
+    return xp.float16_of_bits(xp.where(momentum < 0.0, word | _SIGN, word))
 
 
 def decode(word: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +99,7 @@ def decode(word: Tensor) -> tuple[Tensor, Tensor]:
         return xp.bitcast(xp.left_shift(bits, 16), "float32"), xp.bitcast(
             bits & -0x10000, "float32"
         )
-    bits = xp.cast(xp.bitcast(word, "int16"), "int32")
+    bits = xp.float16_bits(word)
     root = _ROOT.decode(xp.right_shift(bits & ~_SIGN, _RATIO_BITS))
     size = _RATIO.decode(bits & (2**_RATIO_BITS - 1)) * root
     return xp.where(bits < 0, -size, size), root

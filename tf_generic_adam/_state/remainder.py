@@ -17,9 +17,7 @@ from tf_generic_adam._state import quantize
 from tf_generic_adam._types import Tensor
 from tf_generic_adam._variables import dtype_of, largest
 
-_SIGN, _EXPONENT = -(2**31), 0x7F800000
-# Below this, a remainder's unit would be too small for float32.
-_SMALLEST = 2.0**-100
+_SIGN, _NAN = -(2**31), 0x7FC00000
 
 
 class Split(NamedTuple):
@@ -29,14 +27,10 @@ class Split(NamedTuple):
 
 def join(rounded: Tensor, remainder: Tensor) -> Tensor:
     """The true value, in float32."""
-    dtype, bits = dtype_of(rounded), np.iinfo(dtype_of(remainder)).bits
-    pattern = xp.bitcast(xp.cast(rounded, "float32"), "int32")
-    size, count = pattern & ~_SIGN, xp.cast(remainder, "int32")
-    # Just below a power of two, the spacing is half of what it is above.
-    exponent = _exponent(size + xp.right_shift(count, 31), dtype)
-    unit = xp.bitcast(exponent - (ml_dtypes.finfo(dtype).nmant + bits << 23), "float32")
-    true_size = xp.bitcast(size, "float32") + xp.cast(count, "float32") * unit
-    return _signed(xp.where(true_size < 0.0, 0.0, true_size), pattern)
+    dtype, value = dtype_of(rounded), xp.cast(rounded, "float32")
+    shift = _dropped_bits(dtype) - np.iinfo(dtype_of(remainder)).bits
+    bits = _bits_of(xp.abs(value), dtype) + _shifted(xp.cast(remainder, "int32"), shift)
+    return _signed(_size_of(bits, dtype), value)
 
 
 def split(value: Tensor, dtype: str, remainder_dtype: str, counter: Tensor | None) -> Split:
@@ -45,22 +39,17 @@ def split(value: Tensor, dtype: str, remainder_dtype: str, counter: Tensor | Non
     An 8-bit remainder is rounded at random by the `counter`, or to nearest without one. No cast
     does the rounding, since XLA may drop a cast to 16 bits and back.
     """
-    mantissa_bits, bits = ml_dtypes.finfo(dtype).nmant, np.iinfo(remainder_dtype).bits
-    pattern, limit = xp.bitcast(value, "int32"), largest(dtype)
-    size = xp.where(xp.abs(value) > limit, limit, xp.abs(value))
-    exponent = _exponent(xp.bitcast(size, "int32"), dtype)
-    # The size in 2¹⁶ parts of the spacing. The factor's exponent is the size's, mirrored.
-    mirror = (254 + mantissa_bits + 16 << 23) - 2**32
-    count = xp.cast(size * xp.bitcast(mirror - exponent, "float32"), "int32")
-    if bits == 8:
-        dither = 128 if counter is None else quantize.remainder_dither(counter)
-        count = xp.right_shift(count + dither, 8)
-    spacings = xp.right_shift(count + 2 ** (bits - 1), bits)
-    rounded = xp.cast(spacings, "float32") * xp.bitcast(exponent - (mantissa_bits << 23), "float32")
+    size, limit, dropped = xp.abs(value), largest(dtype), _dropped_bits(dtype)
+    # Rounding some NaNs up would overflow.
+    bits = xp.clip(_bits_of(xp.where(size > limit, limit, size), dtype), 0, _NAN)
+    shift = dropped - np.iinfo(remainder_dtype).bits
+    if shift > 0:
+        dither = 2 ** (shift - 1) if counter is None else quantize.remainder_dither(counter, shift)
+        bits = (bits + dither) & -(2**shift)
+    rounded = (bits + 2 ** (dropped - 1)) & -(2**dropped)
     return Split(
-        # NaN has no integer, and must not turn into a number.
-        xp.cast(_signed(xp.where(size <= limit, rounded, size), pattern), dtype),
-        xp.cast(count - xp.left_shift(spacings, bits), remainder_dtype),
+        xp.cast(_signed(_size_of(rounded, dtype), value), dtype),
+        xp.cast(_shifted(bits - rounded, -shift), remainder_dtype),
     )
 
 
@@ -68,7 +57,7 @@ def of_copy(copy: np.ndarray, dtype: str, remainder_dtype: str) -> np.ndarray:
     """The remainder for a float32 copy of a weight, which formats 1 and 2 had in its place."""
     copy, info = np.asarray(copy, "float32"), ml_dtypes.finfo(dtype)
     size = np.abs(np.nan_to_num(copy)).clip(0, largest(dtype)).astype("float64")
-    exponent = np.frexp(np.maximum(size, _least_normal(dtype)))[1] - 1
+    exponent = np.frexp(np.maximum(size, float(info.smallest_normal)))[1] - 1
     spacings = np.ldexp(size, info.nmant - exponent)
     # Those weights were rounded to even, where `split` rounds halves up.
     return _nearest(spacings - np.rint(spacings), remainder_dtype)
@@ -84,16 +73,34 @@ def _nearest(spacings: np.ndarray, remainder_dtype: str) -> np.ndarray:
     return np.asarray(np.rint(spacings * 2.0**info.bits).clip(info.min, info.max), remainder_dtype)
 
 
-def _least_normal(dtype: str) -> float:
-    return max(float(ml_dtypes.finfo(dtype).smallest_normal), _SMALLEST)
+def _dropped_bits(dtype: str) -> int:
+    """How many more bits float32's fraction has."""
+    return int(23 - ml_dtypes.finfo(dtype).nmant)
 
 
-def _exponent(size_bits: Tensor, dtype: str) -> Tensor:
-    """The bits of the power of two that sets the spacing at a size."""
-    least = int(np.float32(_least_normal(dtype)).view("int32"))
-    return xp.maximum(size_bits, least) & _EXPONENT
+def _bits_of(size: Tensor, dtype: str) -> Tensor:
+    """The bits of a float32, in which neighbouring 16-bit numbers are always equally far apart.
+
+    bfloat16 is just the upper half. float16's subnormals are first moved up among the normal
+    numbers, which are doubled to make room.
+    """
+    if dtype == "float16":
+        size = xp.where(size < 2.0**-14, size + 2.0**-14, size * 2.0)
+    return xp.bitcast(size, "int32")
 
 
-def _signed(size: Tensor, pattern: Tensor) -> Tensor:
+def _size_of(bits: Tensor, dtype: str) -> Tensor:
+    """The inverse of `_bits_of`. Below the bits of 0, it is 0."""
+    if dtype != "float16":
+        return xp.bitcast(xp.maximum(bits, 0), "float32")
+    size = xp.bitcast(xp.maximum(bits, 127 - 14 << 23), "float32")
+    return xp.where(size < 2.0**-13, size - 2.0**-14, size * 0.5)
+
+
+def _shifted(bits: Tensor, left: int) -> Tensor:
+    return xp.left_shift(bits, left) if left >= 0 else xp.right_shift(bits, -left)
+
+
+def _signed(size: Tensor, like: Tensor) -> Tensor:
     """Goes by bits, so that a value that rounds to 0 keeps its sign."""
-    return xp.bitcast(xp.bitcast(size, "int32") | (pattern & _SIGN), "float32")
+    return xp.bitcast(xp.bitcast(size, "int32") | (xp.bitcast(like, "int32") & _SIGN), "float32")

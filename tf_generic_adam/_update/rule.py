@@ -114,7 +114,9 @@ class _Guarded(_Plain):
         # What θ = 0 erases must not set the scale.
         root = root * xp.where(one_minus_beta < 1.0, xp.ones_like(one_minus_beta), 0.0)
         # A power of two keeps the squares in range, and costs no digits.
-        scale = _inverse_power_of_two(xp.maximum(xp.abs(gradient), root) * 0.5)
+        size, edge = xp.maximum(xp.abs(gradient), root), _edge(root)
+        scale = xp.where(size > edge, edge**-2, xp.ones_like(size))
+        scale = xp.where(size < 1 / edge, edge**2, scale)
         # XLA keeps a quotient, where it would compute a product again for each of its uses.
         return super().moving_root(root * scale, gradient * scale, one_minus_beta) / scale
 
@@ -122,15 +124,6 @@ class _Guarded(_Plain):
         # A divisor so small that a weight could overflow counts as 0, and gives no step.
         vanishes = divisor * _edge(divisor) ** 1.5 <= xp.abs(numerator)
         return numerator / xp.where(vanishes, math.inf, divisor)
-
-
-def _inverse_power_of_two(size: Tensor) -> Tensor:
-    """1 over the power of two below `size`: the mirror image of its exponent's bits."""
-    dtype = dtype_of(size)
-    info = ml_dtypes.finfo(dtype)
-    all_ones = 2**info.nexp - 1
-    exponent = xp.bitcast(size, f"int{info.bits}") & (all_ones << info.nmant)
-    return xp.bitcast((all_ones - 1 << info.nmant) - exponent, dtype)
 
 
 def _edge(like: Tensor) -> float:
