@@ -54,6 +54,7 @@ def test_convergent_adam_solves_the_counterexample_and_trains_as_adam(tmp_path):
     run(*script, "--task=lenet", *options)
     adam, convergent, *_ = last_values(tmp_path, "compare_lenet").values()
     assert convergent == pytest.approx(adam, rel=1e-4)
+    run("examples/memory_plot.py", f"--output_dir={tmp_path}")
     run("examples/readme_plot.py", f"--output_dir={tmp_path}")
     assert (tmp_path / "readme.png").stat().st_size > 5000
 
