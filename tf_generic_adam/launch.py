@@ -9,7 +9,6 @@ the standard library alone.
 import argparse
 import contextlib
 import ctypes
-import fcntl
 import json
 import os
 import pathlib
@@ -31,7 +30,10 @@ _GRACE_SECONDS = 10
 # An `import` would load the package, and with it Keras.
 _TIMEOUT = runpy.run_path(str(pathlib.Path(__file__).with_name("_timeout.py")))
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _SIOCSIFFLAGS, _IFF_UP = 1, 36, 0x8914, 1
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_UBUNTU_HINT = (
+    " On Ubuntu 24.04 and later, `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` "
+    "allows them."
+)
 _printing = threading.Lock()
 
 
@@ -69,17 +71,25 @@ def _restart(argv: list[str], confined: bool) -> NoReturn:
     command = [sys.executable, "-P", __file__, "--inner", *argv]
     if not confined:
         os.execv(sys.executable, command)
-    reason = "the `unshare` program of Linux's util-linux is missing"
+    reason, hint = "the `unshare` program of Linux's util-linux is missing", ""
     if shutil.which("unshare"):
         probe = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
         if probe.returncode == 0:
             os.execvp("unshare", [*_UNSHARE, *command])
-        reason = probe.stderr.strip()
+        reason, hint = probe.stderr.strip(), _UBUNTU_HINT
     sys.exit(
         f"Cannot give the cluster a private network: {reason}.\nTensorFlow's servers listen on "
         "every interface and run whatever they are sent. Allow user namespaces, or, on a machine "
-        "that nobody else can reach, pass --allow_open_ports."
+        f"that nobody else can reach, pass --allow_open_ports.{hint}"
     )
+
+
+def _raise_loopback() -> None:
+    """Turns on the loopback interface, which is down in a new namespace."""
+    import fcntl  # Windows has no such module.
+
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
 def _free_addresses(count: int) -> list[str]:
@@ -220,18 +230,28 @@ def _report(message: str) -> None:
     _say("launch", f"{message}\n".encode(), sys.stderr)
 
 
-def _supervise(tasks: list[_Task], options: argparse.Namespace) -> int:
-    """Restarts failed workers until the run ends, and returns its code. Task 0 is the chief."""
+def _supervise(tasks: list[_Task], options: argparse.Namespace, sigterms: list[int]) -> int:
+    """Restarts failed workers until the run ends, and returns its code. Task 0 is the chief.
+
+    Once `sigterms` holds a signal, it is passed on, and the tasks get the time to save.
+    """
     awaited = tasks[:1] if options.ps else tasks
-    failure, end = 0, float("inf")
+    failure, end, is_ending = 0, float("inf"), False
     while any(task.code is None for task in awaited) and time.monotonic() < end:
         time.sleep(0.1)
+        if sigterms and not is_ending:
+            is_ending = True
+            _report("passing SIGTERM on, and waiting for the tasks")
+            for task in tasks:
+                task.process.terminate()
         # Tasks time out on a frozen one, but none waits for a ps run's chief or for the last one.
         for task in tasks:
             if task.seconds_frozen() > options.timeout and not failure:
                 _report(f"{task.label} has been frozen for {options.timeout:g} s")
                 others_report = any(other is not task for other in awaited)
                 failure, end = 1, time.monotonic() + (_GRACE_SECONDS if others_report else 0)
+        if is_ending or (options.ps and tasks[0].code is not None):
+            continue
         for task in tasks:
             if task.code is None or (task.code == 0 and task in awaited) or failure:
                 continue
@@ -248,6 +268,8 @@ def _supervise(tasks: list[_Task], options: argparse.Namespace) -> int:
 
 
 def _run_cluster(options: argparse.Namespace) -> int:
+    sigterms: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: sigterms.append(number))
     sizes = {"chief": min(options.ps, 1), "worker": options.workers, "ps": options.ps}
     addresses = _free_addresses(sum(sizes.values()))
     jobs = {job: [addresses.pop() for _ in range(size)] for job, size in sizes.items() if size}
@@ -261,25 +283,28 @@ def _run_cluster(options: argparse.Namespace) -> int:
         for task in tasks:
             task.start()
             stack.callback(task.stop)
-        return _supervise(tasks, options)
+        return _supervise(tasks, options, sigterms)
 
 
 def _end(number: int, frame: object) -> None:
     """Handles a signal by exiting. Further ones are ignored, so that clearing up can finish."""
-    for ending in _ENDINGS:
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.SIG_IGN)
     sys.exit(128 + number)
 
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
+    if sys.platform == "win32":
+        sys.exit(
+            "The launcher does not run on Windows. Run it in WSL 2, or start the script once for "
+            "each task, with that task's TF_CONFIG."
+        )
     if not options.inner:
         _restart(argv, confined=not options.allow_open_ports)
     if not options.allow_open_ports:
-        # A new namespace starts with its loopback interface down.
-        with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    for ending in _ENDINGS:
+        _raise_loopback()
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under `nohup`, a hang-up stays ignored.
         if ending != signal.SIGHUP or signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, _end)
@@ -289,12 +314,13 @@ def main(argv: list[str]) -> int:
     try:
         if not supervisor:
             os.setsid()
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGINT)
             return _run_cluster(options)
         try:
+            signal.signal(signal.SIGTERM, lambda number, _: os.kill(supervisor, number))
             code = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
         except SystemExit:
-            os.kill(supervisor, signal.SIGTERM)
+            os.kill(supervisor, signal.SIGINT)
             os.waitpid(supervisor, 0)
             raise
         return 128 - code if code < 0 else code

@@ -1,12 +1,15 @@
 """Every private name of Keras and TensorFlow that `distribute` relies on."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
+import h5py
 import keras
 import tensorflow as tf
+from keras.src.saving import saving_lib
 from tensorflow.python.eager.context import context
 
 from tf_generic_adam._objects import layers_of
@@ -22,6 +25,11 @@ def without_health_checks(make: Callable[[], tf.distribute.Strategy]) -> tf.dist
     strategy = make()
     strategy.extended._check_health_thread_should_stop.set()
     return strategy
+
+
+def abort_collectives(reason: str) -> None:
+    """Ends this process's running collectives with an error, and all later ones."""
+    context().abort_collective_ops(tf.errors.UNAVAILABLE, reason)
 
 
 def resolver_of(
@@ -47,14 +55,19 @@ def dataset_intercepted(
         model._distribute_strategy = None
         return on_dataset(dataset)
 
-    strategy = model._distribute_strategy
-    model._distribute_strategy = types.SimpleNamespace(
-        experimental_distribute_dataset=hand_over, num_replicas_in_sync=1
-    )
+    fake = types.SimpleNamespace(experimental_distribute_dataset=hand_over, num_replicas_in_sync=1)
+    with strategy_replaced(model, fake):
+        yield
+
+
+@contextlib.contextmanager
+def strategy_replaced(model: keras.Model, strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """For a while, the model has this strategy."""
+    before, model._distribute_strategy = model._distribute_strategy, strategy
     try:
         yield
     finally:
-        model._distribute_strategy = strategy
+        model._distribute_strategy = before
 
 
 @contextlib.contextmanager
@@ -104,6 +117,50 @@ def state_of(model: keras.Model) -> list[keras.Variable]:
     skipped = {id(variable) for variable in model.metrics_variables}
     variables = [*model.variables, global_seed()]
     return list({id(v): v for v in variables if id(v) not in skipped}.values())
+
+
+def finish_async_callbacks(callbacks: keras.callbacks.CallbackList) -> None:
+    """Waits for the calls of `on_train_batch_end` that Keras has handed to other threads."""
+    callbacks._flush_futures()
+
+
+def tensors_of(checkpoint: tf.train.Checkpoint) -> Iterator[tuple[str, tf.Tensor]]:
+    """The keys and tensors that `checkpoint.write` would save, each still on its own task."""
+    owners = checkpoint._saver._gather_serialized_tensors()[0].values()
+    values = {key: tensors.pop(key) for tensors in owners for key in [*tensors]}
+    for key in sorted(values):
+        # Taken out, since a tensor that was fetched stays in memory while anything refers to it.
+        value = values.pop(key)
+        (value,) = value.values() if isinstance(value, dict) else [value]
+        # A variable gives a `SaveSpec`, which reads it when asked.
+        yield key, value if tf.is_tensor(value) else value.tensor
+
+
+# Writes a value under a key of a group, given Keras' own function that writes one whole.
+WriteEntry: TypeAlias = Callable[[h5py.Group, str, Any, Callable[[Any], None]], None]
+
+
+def save_weights_through(model: keras.Model, path: str, write: WriteEntry) -> None:
+    """`model.save_weights(path)`, in which each value goes through `write`."""
+
+    class Entry:
+        def __init__(self, entry: Any, group: str) -> None:
+            self._entry, self._group = entry, group
+
+        def __setitem__(self, key: str, value: Any) -> None:
+            whole = functools.partial(self._entry.__setitem__, key)
+            write(store.h5_file[self._group], key, value, whole)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._entry, name)
+
+    class Store(saving_lib.H5IOStore):
+        def make(self, path: str, metadata: dict[str, str] | None = None) -> Entry:
+            # With metadata, Keras makes the group at once.
+            return Entry(super().make(path, metadata or {"name": ""}), f"{path}/vars")
+
+    with contextlib.closing(Store(path, mode="w")) as store:
+        saving_lib._save_state(model, store, None, "", set())
 
 
 def is_seed(variable: keras.Variable) -> bool:

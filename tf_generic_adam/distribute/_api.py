@@ -19,9 +19,10 @@ from tf_generic_adam.distribute import _refusals
 from tf_generic_adam.distribute._checkpoint.checkpoints import Checkpoints
 from tf_generic_adam.distribute._cluster.strategy import cluster_of, is_evaluator
 from tf_generic_adam.distribute._loop.callbacks import DistributedCallbacks
-from tf_generic_adam.distribute._loop.control import LOOPS, taken_over
+from tf_generic_adam.distribute._loop.control import LOOPS, strategy_shown, taken_over
 from tf_generic_adam.distribute._loop.fit_callbacks import FitCallbacks
 from tf_generic_adam.distribute._loop.function import TrainFunction
+from tf_generic_adam.distribute._loop.saving import SavingCallbacks
 from tf_generic_adam.distribute._runners.all_reduce import MirroredRunner, MultiWorkerRunner
 from tf_generic_adam.distribute._runners.one_device import OneDeviceRunner
 from tf_generic_adam.distribute._runners.parameter_server import ParameterServerRunner
@@ -43,6 +44,8 @@ def fit(
     callbacks: Callbacks = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     verbose: int | str = "auto",
+    *,
+    checkpoint_interval: float | None = 600,
     **arguments: Any,
 ) -> keras.callbacks.History:
     """Runs `model.fit` so that s workers equal one process on the joined batch.
@@ -64,14 +67,21 @@ def fit(
         steps_per_epoch: Rounds in an epoch. The default is one pass over the data.
         validation_data: Like `data`.
         callbacks: Keras callbacks. Those of Keras that write files run on the chief alone.
-        checkpoint_dir: Gets a checkpoint after each epoch. A run resumes from the one there.
+        checkpoint_dir: Gets a checkpoint after each epoch, and one on SIGTERM, after which the
+            process exits with code 143. A run resumes from the latest one there.
         verbose: As for `model.fit`.
+        checkpoint_interval: Seconds since the last checkpoint after which a round gets one too.
+            None means never.
         **arguments: The other arguments of `model.fit`.
     """
     if getattr(epochs, "ndim", 0):
         _checks.refuse("epochs", type(epochs), "an integer. Targets go in `data`, as `(x, y)`")
     epochs = _checks.integer("epochs", epochs, 0)
     _check_loop("steps_per_epoch", steps_per_epoch, verbose)
+    if checkpoint_interval is not None:
+        checkpoint_interval = _checks.number(
+            "checkpoint_interval", checkpoint_interval, bounds="[]", alternative=", or None"
+        )
     if is_evaluator():
         _refusals.refuse("training on an evaluator", "Call `distribute.evaluate` on that task.")
     given, runner = _listed(callbacks), _runner_for(model)
@@ -82,7 +92,7 @@ def fit(
         arguments.setdefault("shuffle", False)
     checkpoints = None
     if checkpoint_dir is not None:
-        checkpoints = Checkpoints(checkpoint_dir, runner)
+        checkpoints = Checkpoints(checkpoint_dir, runner, checkpoint_interval)
 
     with checkpoints.opened() if checkpoints else contextlib.nullcontext():
         class_weight = arguments.get("class_weight")
@@ -94,11 +104,15 @@ def fit(
         )
         done = _epochs_done(runner, checkpoints) if checkpoints else 0
         start = max(done, arguments.get("initial_epoch", 0))
-        # Global batches are found again by passing the finished epochs: see `FitCallbacks`. Where
+        # Global batches are found again by passing the finished epochs: see `resuming`. Where
         # there is no need for that, Keras starts at the right epoch.
         if train.per_worker or done >= epochs:
             arguments["initial_epoch"] = start
-        callback_list = FitCallbacks(runner, train, test, given, verbose, checkpoints, start)
+        callback_list = (
+            SavingCallbacks(runner, train, test, given, verbose, checkpoints, start)
+            if checkpoints
+            else FitCallbacks(runner, train, test, given, verbose)
+        )
         with taken_over(model, train.on_dataset):
             model.fit(
                 train.data,
@@ -157,12 +171,14 @@ def _run(
 ) -> Any:
     """Runs Keras' `evaluate` or `predict`, whichever loops over the step `name`."""
     _check_loop("steps", steps, verbose)
-    runner = _runner_for(model)
-    function = TrainFunction(runner, name, x, steps)
-    callback_list = DistributedCallbacks(runner, function, _listed(callbacks), verbose)
-    with taken_over(model, function.on_dataset):
-        loop = getattr(model, LOOPS[name])
-        return loop(function.data, steps=steps, callbacks=[callback_list], verbose=0, **arguments)
+    with strategy_shown(model):
+        runner = _runner_for(model)
+        function = TrainFunction(runner, name, x, steps)
+        callback_list = DistributedCallbacks(runner, function, _listed(callbacks), verbose)
+        with taken_over(model, function.on_dataset):
+            loop = getattr(model, LOOPS[name])
+            arguments |= {"steps": steps, "callbacks": [callback_list], "verbose": 0}
+            return loop(function.data, **arguments)
 
 
 def _check_loop(steps_name: str, steps: int | None, verbose: int | str) -> None:
@@ -213,8 +229,10 @@ def _runner_for(model: keras.Model) -> Runner:
 
 def _epochs_done(runner: Runner, checkpoints: Checkpoints) -> int:
     """The epochs that the checkpoint has finished. Raises unless all workers see the same."""
-    done = checkpoints.progress.epochs if checkpoints.progress else 0
-    if len(set(runner.all_gather(done))) > 1:
+    progress = checkpoints.progress
+    done, batches = (progress.epochs, progress.batches) if progress else (0, 0)
+    # The chief may still be waiting for the folder, or reading from it.
+    if any(len(set(runner.all_gather(each, is_timed=False))) > 1 for each in (done, batches)):
         raise ValueError(
             f"The workers see different checkpoints in {checkpoints.folder}. `checkpoint_dir` "
             "must be one folder that all of them share."

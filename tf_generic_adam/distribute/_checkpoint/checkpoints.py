@@ -1,171 +1,210 @@
 """The checkpoints of `fit`: TensorFlow's own, with a record of how far the run has come."""
 
 import contextlib
+import itertools
 import json
 import os
-import re
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 
 import h5py
-import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam._compat.distribute import is_seed, state_of
+from tf_generic_adam._compat.distribute import is_seed, state_of, tensors_of
 from tf_generic_adam._objects import optimizers_of
 from tf_generic_adam._saving.finite import first_nonfinite
-from tf_generic_adam._saving.paths import checked_folder, is_url
+from tf_generic_adam._saving.paths import checked_folder, is_url, names_in
+from tf_generic_adam.distribute._checkpoint import files, pieces
+from tf_generic_adam.distribute._checkpoint.files import Name
 from tf_generic_adam.distribute._checkpoint.lock import locked
 from tf_generic_adam.distribute._checkpoint.progress import Progress
-from tf_generic_adam.distribute._checkpoint.run_config import RunConfig, check_same, config_of
-from tf_generic_adam.distribute._runners.runner import Runner
+from tf_generic_adam.distribute._checkpoint.record import (
+    Record,
+    check_version,
+    entries_of,
+    read_record,
+)
+from tf_generic_adam.distribute._checkpoint.run_config import check_same, config_of
+from tf_generic_adam.distribute._cluster.sigterm import Sigterm
+from tf_generic_adam.distribute._runners.runner import Requests, Runner
 
-VERSION = 2
-# The latest checkpoint, and one to fall back on if that is damaged.
-_KEPT = 2
-# A copy of the weights for `model.load_weights`. In version 1 it was the checkpoint itself.
-_WEIGHTS = "latest.weights.h5"
-# Where that file held the record in version 1.
+# Where the weights file held the record in version 1.
 _VERSION_1_KEY = "distribute_fit"
-# How the key of a variable ends in a TensorFlow checkpoint.
-_VALUE = ".ATTRIBUTES/VARIABLE_VALUE"
 
 
 class Checkpoints:
-    """The checkpoints of one run, in its `checkpoint_dir`.
+    """The checkpoints of one run, in its `checkpoint_dir`. The latest two are kept.
 
-    `opened` finds the latest before Keras' loop starts, and sets `progress`. `restore` assigns its
-    variables once the model is built. The chief calls `save` after each epoch.
+    `opened` finds the latest before Keras' loop starts, and sets `progress`. Once the model is
+    built, every run calls `check_config` and `restore`, even a new one, and then `save`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], runner: Runner) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], runner: Runner, interval: float | None
+    ) -> None:
         self.folder = checked_folder("checkpoint_dir", folder, writes=runner.is_chief).rstrip("/")
-        self._runner, self._model = runner, runner.model
-        # The config with which the run began, perhaps in an earlier process.
-        self._first_config: RunConfig | None = None
+        self._runner, self._model, self._interval = runner, runner.model, interval
+        self.sigterm = Sigterm()
         # Where the run that is resumed stood, and how to put the model there.
         self.progress: Progress | None = None
+        self._record: Record | None = None
         self._restore: Callable[[], None] = lambda: None
+        # The latest sound checkpoint.
+        self._latest: Name | None = None
+        # Holds the local copy of a remote checkpoint, until that is restored.
+        self._downloads = contextlib.ExitStack()
+        self.restart_clock()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Locks the folder, and finds the latest undamaged checkpoint in it."""
-        with contextlib.ExitStack() as stack:
+        """Locks the folder, finds the latest undamaged checkpoint in it, and puts off SIGTERM."""
+        with self.sigterm.deferred(), self._downloads, contextlib.ExitStack() as stack:
             if self._runner.is_chief:
                 tf.io.gfile.makedirs(self.folder)
                 self._check_lock = stack.enter_context(locked(self.folder))
             self._find()
+            self._runner.own_requests = self._requests
             yield
 
+    def _requests(self) -> Requests:
+        is_due = self._interval is not None and time.monotonic() - self._saved_at >= self._interval
+        return Requests(save=is_due, exit=self.sigterm.received)
+
+    def restart_clock(self) -> None:
+        """Counts `checkpoint_interval` from now."""
+        self._saved_at = time.monotonic()
+
+    def check_config(self) -> None:
+        """Raises if the folder holds another run. Call it before any callback changes a setting."""
+        self._first_config = given = config_of(self._model)
+        if record := self._record:
+            check_same(given, record.first_config, record.latest_config, self.folder)
+            self._first_config = record.first_config
+
     def restore(self) -> None:
-        """Restores any checkpoint that was found. A new run calls this too, to note its config."""
-        self._first_config = self._first_config or config_of(self._model)
+        """Restores any checkpoint that was found, and clears up after a save that was killed."""
         # Listed here, since Keras has another global seed on the thread that `with_timeout` uses.
         self._state = state_of(self._model)
-        self._runner.with_timeout(self._restore)
+        self._runner.with_timeout(self._restore, is_timed=False)
+        self._downloads.close()
+        if self._runner.is_chief:
+            self._runner.with_timeout(self._clear_up, is_timed=False)
+        self._runner.all_gather(0, is_timed=False)
+        self.restart_clock()
+
+    def _clear_up(self) -> None:
+        if self._latest and not files.is_finished(self.folder, self._latest):
+            self._finish(self._latest)
+        # Damaged later ones stay until the next save, in case the fault was a passing one.
+        whole = files.checkpoints_among(names_in(self.folder))
+        count = whole.index(self._latest) + 2 if self._latest else 0
+        files.remove_all_but(self.folder, whole[:count])
 
     def save(self, progress: Progress) -> None:
-        """Writes a checkpoint and `latest.weights.h5`, or only warns if the model has diverged."""
-        self._runner.with_timeout(lambda: self._save(progress))
+        """The chief writes a checkpoint and the weights, or only warns if the model has diverged."""
+        if self._runner.is_chief:
+            self._runner.with_timeout(lambda: self._save(progress), is_timed=False)
 
     def _save(self, progress: Progress) -> None:
         moments = [v for optimizer in optimizers_of(self._model) for v in optimizer.variables]
         if broken := first_nonfinite([*self._model.weights, *moments]):
             warnings.warn(
-                f"'{broken}' is not finite after epoch {progress.epochs}, which gets no "
-                f"checkpoint. Earlier ones stay in {self.folder}.",
+                f"'{broken}' is not finite after {progress}, which gets no checkpoint. Earlier "
+                f"ones stay in {self.folder}.",
                 stacklevel=2,
             )
             return
         self._check_lock()
-        record = vars(progress) | {
-            "version": VERSION,
-            "best_weights": {name: len(each) for name, each in progress.best_weights.items()},
-            "first_settings": self._first_config,
-            "latest_settings": config_of(self._model),
-        }
-        checkpoint = self._checkpoint()
-        with tf.device("/cpu:0"):
-            text = json.dumps(record, default=lambda value: np.asarray(value).tolist())
-            checkpoint.record = tf.Variable(text)
-            checkpoint.best = [
-                tf.Variable(w) for each in progress.best_weights.values() for w in each
-            ]
-        try:
-            tf.train.get_checkpoint_state(self.folder)
-        except ValueError:
-            # A damaged list of the checkpoints would stop the manager. It writes a new one.
-            tf.io.gfile.remove(f"{self.folder}/checkpoint")
-        manager = tf.train.CheckpointManager(checkpoint, self.folder, _KEPT)
-        manager.save(progress.epochs, options=_options())
-        if self._model.built:
-            self._save_weights()
+        name = Name(progress.epochs)
+        if progress.open_epoch:
+            name = Name(progress.epochs, max(self._latest or name, name).serial + 1)
+        whole = files.checkpoints_among(names_in(self.folder))
+        files.remove_all_but(self.folder, [each for each in whole if each < name])
+        record = Record(progress, self._first_config, config_of(self._model))
+        entries = itertools.chain(entries_of(record), tensors_of(self._checkpoint()))
+        pieces.write_checkpoint(f"{self.folder}/{name}", entries)
+        files.remove_all_but(self.folder, [self._latest, name])
+        self._latest = name
+        self._finish(name)
 
     def _checkpoint(self) -> tf.train.Checkpoint:
         # By position: Keras numbers names afresh, and its weights file merges LoRA's factors.
         variables = [variable.value for variable in self._state]
         return tf.train.Checkpoint(variables=variables, optimizers=optimizers_of(self._model))
 
+    def _finish(self, name: Name) -> None:
+        """Writes the files that follow the latest checkpoint, whose state the model has."""
+        if self._model.built:
+            self._save_weights()
+        files.mark_finished(self.folder, name)
+
     def _save_weights(self) -> None:
-        partial = f"{self.folder}/partial.weights.h5"
+        partial = f"{self.folder}/{files.PARTIAL_WEIGHTS}"
         if is_url(self.folder):
             with tempfile.TemporaryDirectory() as here:
-                self._model.save_weights(local := f"{here}/{_WEIGHTS}")
+                pieces.write_weights(local := f"{here}/{files.WEIGHTS}", self._model)
                 tf.io.gfile.copy(local, partial, overwrite=True)
         else:
-            self._model.save_weights(partial)
-        tf.io.gfile.rename(partial, f"{self.folder}/{_WEIGHTS}", overwrite=True)
+            pieces.write_weights(partial, self._model)
+        tf.io.gfile.rename(partial, f"{self.folder}/{files.WEIGHTS}", overwrite=True)
 
     def _find(self) -> None:
         """Reads the latest checkpoint that is not damaged. Raises if all of them are."""
-        names = tf.io.gfile.listdir(self.folder) if tf.io.gfile.isdir(self.folder) else []
-        # TensorFlow writes the index last. Its own list of checkpoints may itself be damaged.
-        numbers = [int(m[1]) for name in names if (m := re.fullmatch(r"ckpt-(\d+)\.index", name))]
-        damaged = []
-        for number in sorted(numbers, reverse=True):
+        listed = names_in(self.folder) if tf.io.gfile.isdir(self.folder) else []
+        names, damaged = files.checkpoints_among(listed), []
+        for name in names:
+            path = self._local(name)
             try:
-                self._read(path := f"{self.folder}/ckpt-{number}")
+                self._read(name, path)
                 break
             except (tf.errors.OpError, RuntimeError, IndexError, UnicodeError) as error:
-                damaged.append(f"{path} is damaged ({str(error).strip()[:200]}).")
-        if not numbers and "checkpoint" in names:
+                damaged.append(f"{self.folder}/{name} is damaged ({str(error).strip()[:200]}).")
+                self._downloads.close()
+        if not names and files.POINTER in listed:
             damaged.append(f"{self.folder} has lost its checkpoints, or holds another program's.")
         if damaged and self.progress is None:
             raise ValueError(f"{' '.join(damaged)} Restore it, or choose another `checkpoint_dir`.")
         if damaged:
             warnings.warn(f"{' '.join(damaged)} Using the checkpoint before.", stacklevel=2)
-        if not numbers and _WEIGHTS in names:
-            self._read_version_1(f"{self.folder}/{_WEIGHTS}")
+        if not names and files.WEIGHTS in listed:
+            self._read_version_1(f"{self.folder}/{files.WEIGHTS}")
 
-    def _read(self, path: str) -> None:
+    def _local(self, name: Name) -> str:
+        """The path at which to read a checkpoint.
+
+        A remote one is copied first: TensorFlow would fetch 64 MB at each jump within a file.
+        """
+        if not is_url(self.folder):
+            return f"{self.folder}/{name}"
+        here = self._downloads.enter_context(tempfile.TemporaryDirectory())
+        files.copy(self.folder, name, here)
+        return f"{here}/{name}"
+
+    def _read(self, name: Name, path: str) -> None:
         """Verifies a checkpoint, reads its record, and prepares `restore`."""
-        reader = tf.compat.v1.train.NewCheckpointReader(path)
-        # Reading a tensor verifies its checksum.
-        for key in reader.get_variable_to_shape_map():
+        reader, shown = tf.compat.v1.train.NewCheckpointReader(path), f"{self.folder}/{name}"
+        # Reading a tensor verifies its checksum. They were written in about this order.
+        for key in sorted(reader.get_variable_to_shape_map()):
             reader.get_tensor(key)
-        record = json.loads(reader.get_tensor(f"record/{_VALUE}"))
-        _check_version(path, record.pop("version"), VERSION)
-        first, latest = record.pop("first_settings"), record.pop("latest_settings")
-        best = (reader.get_tensor(f"best/{i}/{_VALUE}") for i in range(2**62))
-        record["best_weights"] = {
-            name: [next(best) for _ in range(count)]
-            for name, count in record["best_weights"].items()
-        }
+        record = read_record(shown, reader.get_tensor)
 
         def restore() -> None:
-            check_same(config_of(self._model), first, latest, self.folder)
-            with _errors_naming(path):
-                status = self._checkpoint().read(path, _options())
+            # This task does the reading, so that a ps needs no access to the folder.
+            options = tf.train.CheckpointOptions(experimental_io_device=tf.constant("").device)
+            with _errors_naming(shown):
+                status = self._checkpoint().read(path, options)
                 status.expect_partial().assert_existing_objects_matched()
 
-        self.progress, self._first_config, self._restore = Progress(**record), first, restore
+        self._latest, self._record = name, record
+        self.progress, self._restore = record.progress, restore
 
     def _read_version_1(self, path: str) -> None:
         """Like `_read`, for a weights file that version 1 wrote."""
         with _errors_naming(path), h5py.File(path) as file:
             record = json.loads(file[_VERSION_1_KEY][()]) if _VERSION_1_KEY in file else {}
-        _check_version(path, record.get("version"), 1)
+        check_version(path, record.get("version"), 1)
 
         def restore() -> None:
             with _errors_naming(path):
@@ -182,19 +221,6 @@ class Checkpoints:
             record["position"],
             record["callbacks"],
             "" if record["stopped"] else None,
-        )
-
-
-def _options() -> tf.train.CheckpointOptions:
-    """Has this task do the reading and writing, so that a ps needs no access to the folder."""
-    return tf.train.CheckpointOptions(experimental_io_device=tf.constant("").device)
-
-
-def _check_version(path: str, found: object, expected: int) -> None:
-    if found != expected:
-        raise ValueError(
-            f"{path} was not written by this version of `distribute.fit`. Upgrade "
-            "tf-generic-adam, or choose another `checkpoint_dir`."
         )
 
 

@@ -1,1 +1,1 @@
-"""The processes of a run: `TF_CONFIG`, the choice of a strategy, and timeouts."""
+"""The processes of a run: `TF_CONFIG`, the choice of a strategy, timeouts and signals."""

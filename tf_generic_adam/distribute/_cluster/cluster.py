@@ -2,16 +2,31 @@
 
 import concurrent.futures
 import dataclasses
+import enum
+import errno
 import socket
 import time
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from tf_generic_adam._compat.distribute import abort_collectives
 from tf_generic_adam.distribute._cluster.threads import Result, submit
 
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _PROBE_SECONDS = 2.0
+# How often the other tasks are probed while a call is waiting.
+_WATCH_SECONDS = 2.0
+
+
+class _State(enum.Enum):
+    """What a probe finds at a task's address."""
+
+    ANSWERS = enum.auto()
+    # Frozen, or behind a network that drops packets.
+    SILENT = enum.auto()
+    # Nothing listens there.
+    DEAD = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,20 +49,43 @@ class Cluster:
         return self.job in ("chief", "worker") and self.rank == 0
 
     def with_timeout(self, call: Callable[[], Result]) -> Result:
-        """`call_or_time_out`, which also names a lost task if that is why the call fails."""
+        """Returns `call()`, or raises if that takes too long or a task is lost."""
+        return self._watched(call, is_timed=True)
+
+    def while_alive(self, call: Callable[[], Result]) -> Result:
+        """Like `with_timeout`, for work of any length: time runs only while a task is silent."""
+        return self._watched(call, is_timed=False)
+
+    def _watched(self, call: Callable[[], Result], is_timed: bool) -> Result:
+        future, start, dead = submit(call), time.monotonic(), list[str]()
+        while not concurrent.futures.wait([future], min(_WATCH_SECONDS, self.timeout)).done:
+            if "ps" not in self.jobs:
+                # An all-reduce on NCCL does not notice a death. One failed probe is no proof.
+                before, dead = dead, self.dead()
+                if dead and before and not future.done():
+                    abort_collectives(f"Lost {', '.join(dead)}")
+                    raise _lost(dead)
+            if not is_timed and not self.unreachable():
+                start = time.monotonic()
+            if time.monotonic() - start >= self.timeout and not future.done():
+                raise self._timed_out(self.unreachable())
         try:
-            return self.call_or_time_out(call)
+            return future.result()
         except tf.errors.OpError as error:
             # A parameter server's worker can come back. Any other task took state with it.
             if lost := self.unreachable(*(["ps"] if "ps" in self.jobs else self.jobs)):
-                raise ConnectionError(
-                    f"Lost {', '.join(lost)}. Start the whole cluster again: with `checkpoint_dir` "
-                    "it goes on from the last finished epoch."
-                ) from error
+                raise _lost(lost) from error
             raise
 
     def unreachable(self, *jobs: str) -> list[str]:
         """The other tasks, of `jobs` or of all jobs, that do not answer now."""
+        return [name for name, state in self._states(jobs).items() if state is not _State.ANSWERS]
+
+    def dead(self, *jobs: str) -> list[str]:
+        """Those of the `unreachable` tasks that are known not to run."""
+        return [name for name, state in self._states(jobs).items() if state is _State.DEAD]
+
+    def _states(self, jobs: tuple[str, ...]) -> dict[str, _State]:
         others = {
             f"/job:{job}/task:{index} at {address}": address
             for job in jobs or self.jobs
@@ -55,8 +93,7 @@ class Cluster:
             if (job, index) != (self.job, self.index)
         }
         with concurrent.futures.ThreadPoolExecutor(32) as pool:
-            answers = pool.map(_answers, others.values())
-            return [name for name, answer in zip(others, answers, strict=True) if not answer]
+            return dict(zip(others, pool.map(_probe, others.values()), strict=True))
 
     def wait_for(self, *jobs: str) -> None:
         """Waits until the other tasks, of `jobs` or of all jobs, answer."""
@@ -67,7 +104,7 @@ class Cluster:
             time.sleep(0.2)
 
     def call_or_time_out(self, call: Callable[[], Result]) -> Result:
-        """Returns `call()`, or raises `TimeoutError`.
+        """Returns `call()`, or raises `TimeoutError`. The other tasks need not have started yet.
 
         TensorFlow would wait for ever, so the call runs on another thread, which is left behind.
         """
@@ -86,12 +123,21 @@ class Cluster:
         )
 
 
-def _answers(address: str) -> bool:
-    """Whether a gRPC server greets us. A frozen one still accepts the connection."""
+def _lost(tasks: list[str]) -> ConnectionError:
+    return ConnectionError(
+        f"Lost {', '.join(tasks)}. Start the whole cluster again: with `checkpoint_dir` it goes "
+        "on from the last checkpoint."
+    )
+
+
+def _probe(address: str) -> _State:
+    """Greets a gRPC server. A frozen one still accepts the connection."""
     host, _, port = address.rpartition(":")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), _PROBE_SECONDS) as connection:
             connection.sendall(_HTTP2_GREETING)
-            return bool(connection.recv(1))
-    except OSError:
-        return False
+            return _State.ANSWERS if connection.recv(1) else _State.SILENT
+    except OSError as error:
+        # Kubernetes takes a pod's name away with the pod.
+        is_dead = error.errno in (errno.ECONNREFUSED, errno.EHOSTUNREACH, socket.EAI_NONAME)
+        return _State.DEAD if is_dead else _State.SILENT

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_generic_adam import _checks, _timeout
 from tf_generic_adam._compat import distribute as _private
+from tf_generic_adam.distribute._cluster import serving_tasks
 from tf_generic_adam.distribute._cluster.cluster import Cluster
 from tf_generic_adam.distribute._cluster.multi_worker import (
     MultiWorkerMirroredStrategy,
@@ -24,8 +25,9 @@ def get_strategy(
 
     Without `TF_CONFIG` this is a `MirroredStrategy`, with workers alone a
     `MultiWorkerMirroredStrategy`, and with ps tasks a `ParameterServerStrategy`. There, worker
-    and ps tasks serve inside this call and never return. An evaluator is no part of the cluster,
-    and gets a `MirroredStrategy` of its own.
+    and ps tasks serve inside this call, and exit when the chief does. An evaluator is no part of
+    the cluster, and gets a strategy of its own. A process with a single GPU gets TensorFlow's
+    default strategy, under which Keras compiles the model with XLA.
 
     >>> get_strategy(cpu_replicas=2).num_replicas_in_sync
     2
@@ -61,9 +63,9 @@ def get_strategy(
         strategy = cluster.call_or_time_out(
             lambda: tf.distribute.ParameterServerStrategy(resolver())
         )
+        serving_tasks.supervise(cluster)
     else:
-        tf.distribute.Server(spec, cluster.job, cluster.index, protocol="grpc").join()
-        raise SystemExit
+        serving_tasks.serve(cluster)
     _clusters[strategy] = cluster
     return strategy
 
@@ -96,7 +98,9 @@ def cluster_of(strategy: tf.distribute.Strategy) -> Cluster | None:
 
 def _mirrored(cpu_replicas: int | None) -> tf.distribute.Strategy:
     if cpu_replicas is None:
-        return tf.distribute.MirroredStrategy()
+        # Keras turns XLA off under any strategy but the default one.
+        has_one_gpu = len(tf.config.list_logical_devices("GPU")) == 1
+        return tf.distribute.get_strategy() if has_one_gpu else tf.distribute.MirroredStrategy()
     try:
         logical = [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
         tf.config.set_logical_device_configuration(

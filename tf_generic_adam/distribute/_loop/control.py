@@ -9,7 +9,7 @@ they do in one process. It is steered in five places.
 ours only during validation, so a callback's own `model.evaluate` involves no other worker.
 
 **The callbacks.** Keras is given one callback, `DistributedCallbacks`, which holds the user's.
-It keeps them quiet while a resumed run passes its finished epochs, and has all workers agree
+It keeps them quiet while a resumed run passes its finished batches, and has all workers agree
 before `stop_training` reaches the loop.
 
 **A fake strategy**, in `taken_over`. With the real one, Keras would split each batch itself, and
@@ -37,7 +37,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._compat.distribute import dataset_intercepted
+from tf_generic_adam._compat.distribute import dataset_intercepted, strategy_replaced
 from tf_generic_adam.distribute._step.step import StepName
 
 # The method of `keras.Model` that loops over each step.
@@ -45,6 +45,8 @@ LOOPS = {"train_step": "fit", "test_step": "evaluate", "predict_step": "predict"
 # The number of batches that Keras is told of, where the workers read their own data.
 UNKNOWN_LENGTH = 2**62
 END_OF_DATA = object()
+# The real strategy of each model that is in a `taken_over` block, by the model's id.
+_hidden: dict[int, tf.distribute.Strategy] = {}
 
 
 @contextlib.contextmanager
@@ -57,11 +59,22 @@ def taken_over(
     """
     functions = model.train_function, model.test_function, model.predict_function
     model.train_function = model.test_function = model.predict_function = None
+    is_outermost = id(model) not in _hidden
+    _hidden[id(model)] = model.distribute_strategy
     try:
         with dataset_intercepted(model, on_dataset):
             yield
     finally:
         model.train_function, model.test_function, model.predict_function = functions
+        if is_outermost:
+            del _hidden[id(model)]
+
+
+def strategy_shown(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Gives a model its strategy back, for a loop that a callback starts within `taken_over`."""
+    if id(model) in _hidden:
+        return strategy_replaced(model, _hidden[id(model)])
+    return contextlib.nullcontext()
 
 
 class _DatasetMade(Exception):

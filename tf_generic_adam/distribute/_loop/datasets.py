@@ -1,6 +1,7 @@
-"""Reads a dataset's graph, to learn how it repeats or to rebuild it on another task."""
+"""Reads a dataset's graph, to learn how it repeats, to recognise it, or to rebuild it on another task."""
 
 import re
+import zlib
 
 import tensorflow as tf
 
@@ -26,6 +27,22 @@ def passes_are_independent(dataset: tf.data.Dataset) -> bool:
     stages = [op for op in (*(node.op for node in graph.node), *inner) if "Dataset" in op]
     is_known = bool(stages) and all(map(_RESTARTING.match, stages))
     return is_known and not any(map(_STATEFUL.search, inner))
+
+
+def fingerprint_of(dataset: tf.data.Dataset) -> int:
+    """A checksum of a dataset's constants: its arrays, files, seeds and batch size.
+
+    `Dataset.fingerprint` would leave out the seeds. One that has no graph gets 0.
+    """
+    try:
+        graph = tf.compat.v1.GraphDef.FromString(_graph_of(dataset).numpy())
+    except tf.errors.OpError:
+        return 0
+    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
+    # Handles and the order of the functions differ from run to run.
+    kept = [tensor for tensor in constants if tf.as_dtype(tensor.dtype) != tf.resource]
+    return zlib.crc32(str(sorted(zlib.crc32(each.SerializeToString()) for each in kept)).encode())
 
 
 def _graph_of(dataset: tf.data.Dataset) -> tf.Tensor:

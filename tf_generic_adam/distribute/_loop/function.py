@@ -12,6 +12,7 @@ from tf_generic_adam.distribute._loop.batches import BatchSource
 from tf_generic_adam.distribute._loop.control import UNKNOWN_LENGTH, preprocessed
 from tf_generic_adam.distribute._loop.datasets import passes_are_independent
 from tf_generic_adam.distribute._loop.per_worker_batches import PerWorkerBatches, Position
+from tf_generic_adam.distribute._loop.rereading import Rereading
 from tf_generic_adam.distribute._runners.runner import RoundFunction, Runner
 from tf_generic_adam.distribute._step.replica_batch import Nest
 from tf_generic_adam.distribute._step.step import Step, StepName
@@ -36,11 +37,14 @@ class TrainFunction:
             self.data, self.per_worker = self._per_worker_data(data, options)
         elif isinstance(data, tf.data.Dataset):
             self._refuse_endless(data)
-        self._source: BatchSource | None = None
+        self.source: BatchSource | None = None
         self._round: RoundFunction | None = None
-        self._result: Nest = None
-        # Whether the epoch is one that an earlier run has trained.
-        self.skipping = False
+        # The latest logs, or outputs.
+        self.result: Nest = None
+        # Set while the calls pass over batches that an earlier run has trained.
+        self.skipping: Rereading | None = None
+        # Is given the iterator before the next call reads from it.
+        self.before_next_call: Callable[[Iterator[Nest]], None] | None = None
         # Whether this process wants to stop training, and whether all have heard that one does.
         self.wants_stop = self.stopped = False
         # Whether the last call found the workers' own data at its end. The callbacks then end
@@ -90,16 +94,14 @@ class TrainFunction:
 
     def _prepare(self, spec: Nest) -> None:
         """Builds the model and traces the round, now that the batches' spec is known."""
-        self._source = self.per_worker or self._runner.global_source(spec, self._can_skip_unread)
-        step = Step(self._model, self._name, self._source.spec)
+        self.source = self.per_worker or self._runner.global_source(spec, self._can_skip_unread)
+        step = Step(self._model, self._name, self.source.spec)
         self._runner.build(step)
-        self._round = self._runner.compile(step, self._source)
+        self._round = self._runner.compile(step, self.source)
 
     def _can_skip_unread(self) -> bool:
-        """Whether a resumed run may pass a finished epoch without reading all of it."""
-        if self._steps is not None or isinstance(
-            self.data, keras.utils.PyDataset | types.GeneratorType
-        ):
+        """Whether a resumed run may skip a pass over the data without reading all of it."""
+        if isinstance(self.data, keras.utils.PyDataset | types.GeneratorType):
             return False
         return not isinstance(self.data, tf.data.Dataset) or passes_are_independent(self.data)
 
@@ -107,21 +109,24 @@ class TrainFunction:
         """Called before each epoch, and before each evaluation."""
         if self.skipping:
             # Keras reports the metrics for an epoch only if the last logs have all their names.
-            self._result = self._model.get_metrics_result()
-        if self._source and not (self.per_worker and self.skipping):
-            self._runner.with_retries(self._source.begin)
+            self.result = self._model.get_metrics_result()
+        if self.source and not (self.per_worker and self.skipping):
+            self._runner.with_retries(self.source.begin)
 
     def end(self) -> None:
         """Called after each epoch and each evaluation. Raises if there was no batch at all."""
-        if self._result is None and not (self.skipping or self.stopped):
+        if self.result is None and not (self.skipping or self.stopped):
             raise ValueError(f"The {self._what} holds no batch. Is the batch larger than the data?")
 
     def __call__(self, iterator: tf.data.Iterator) -> dict[str, tf.Tensor]:
         """Runs `steps_per_execution` rounds, and returns the latest logs."""
-        if self._source is None:
+        if self.source is None:
             # Validation data does not pass `on_dataset`, so its spec is known only now.
             self._prepare(iterator.element_spec)
             self.begin()
+        if prepare := self.before_next_call:
+            self.before_next_call = None
+            prepare(iterator)
         self.at_end = False
         for done in range(self._model.steps_per_execution):
             if not self._next_round(iterator):
@@ -129,39 +134,39 @@ class TrainFunction:
                     raise StopIteration
                 self.at_end = not done
                 break
-        return {} if self._result is None else self._result
+        return {} if self.result is None else self.result
 
     def predict(self, batches: list[Nest]) -> Nest:
         """Runs a round on each of the batches that Keras has read, and concatenates the outputs."""
         results = []
         for batch in batches:
             if self._next_round(iter([batch])):
-                results.append(self._result)
+                results.append(self.result)
         if not results:
             raise StopIteration
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
     def _next_round(self, iterator: Iterator[Nest]) -> bool:
         """Runs one round, or passes over it. False at the end of the data."""
-        assert self._source and self._round
+        assert self.source and self._round
         if self.skipping and self.per_worker:
             # `seek` finds the place in such data, so a skipped validation can end at once.
             self._model.stop_evaluating = True
         if self.skipping:
-            return self._source.skip(iterator)
+            return self.source.skip(iterator, self.skipping)
         if self.stopped:
             return True
-        if (fetched := self._source.fetch(iterator)) is None:
+        if (fetched := self.source.fetch(iterator)) is None:
             return False
         counts, result = self._round(fetched, self.wants_stop)
         if counts.stops:
             self.stopped = True
             return True
         if not counts.batches:
-            goes_on = self._runner.with_retries(self._source.start_next_pass)
+            goes_on = self._runner.with_retries(self.source.start_next_pass)
             return goes_on and self._next_round(iterator)
         if self.per_worker:
             self.per_worker.count_round()
         if counts.examples or self._name == "predict_step":
-            self._result = result
+            self.result = result
         return True

@@ -1,12 +1,19 @@
 """Data from a function: each worker reads its own batches, and can find its place again."""
 
+import functools
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_generic_adam.distribute._loop.batches import BatchSource, InputPipeline
-from tf_generic_adam.distribute._loop.datasets import on_task, passes_are_independent
+from tf_generic_adam.distribute._loop.datasets import (
+    fingerprint_of,
+    on_task,
+    passes_are_independent,
+)
+from tf_generic_adam.distribute._loop.rereading import Rereading
 from tf_generic_adam.distribute._step.replica_batch import (
     Nest,
     ReplicaBatch,
@@ -36,10 +43,10 @@ class PerWorkerBatches(BatchSource):
         self._originals, self._pipelines, self._spans_epochs = datasets, pipelines, spans_epochs
         self.spec = any_batch_size(datasets[0].element_spec)
         self.signature = [tf.data.IteratorSpec(dataset.element_spec) for dataset in datasets]
-        self.position, self._epoch_start = Position(), Position()
+        self.position, self.epoch_start = Position(), Position()
         self._iterators: list[tf.data.Iterator] = []
 
-    def seek(self, position: Position) -> None:
+    def seek(self, position: Position, rereading: Rereading | None = None) -> None:
         """Makes the datasets anew, on their tasks, and reads them up to `position`."""
         pairs = zip(self._originals, self._pipelines, strict=True)
         self._datasets = [on_task(dataset, pipeline.device) for dataset, pipeline in pairs]
@@ -48,19 +55,43 @@ class PerWorkerBatches(BatchSource):
             self._iterators = [*map(iter, self._datasets)]
             earlier = 1 if quickly and number > 1 else position.longest + 1
             rounds = position.rounds if number == position.passes else earlier
-            for pipeline, iterator in zip(self._pipelines, self._iterators, strict=True):
-                with tf.device(pipeline.device):
-                    _advance(iterator, tf.constant(rounds * len(pipeline.replicas), tf.int64))
+            self._drop(rounds, rereading)
         self.position = position
+
+    def _drop(self, rounds: int, rereading: Rereading | None) -> None:
+        """Reads and drops the batches of so many rounds, in calls of up to a second or so."""
+        at_once = 1
+        while rounds:
+            count, start = min(at_once, rounds), time.monotonic()
+            calls = []
+            for pipeline, iterator in zip(self._pipelines, self._iterators, strict=True):
+                batches = tf.constant(count * len(pipeline.replicas), tf.int64)
+                with tf.device(pipeline.device):
+                    calls.append(_advance(iterator, batches))
+            # The workers read side by side. This waits for them.
+            for call in calls:
+                call.numpy()
+            if rereading:
+                rereading.add(count)
+            rounds -= count
+            at_once *= 2 if time.monotonic() - start < 0.5 else 1
+
+    def fingerprint(self) -> int:
+        """The checksum of the datasets' graphs. Their batches are seen only inside a round."""
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> int:
+        return sum(map(fingerprint_of, self._originals))
 
     def begin(self) -> None:
         if not (self._spans_epochs and self.position.passes):
             self._start_pass()
-        self._epoch_start = self.position
+        self.epoch_start = self.position
 
     def start_next_pass(self) -> bool:
         # If this epoch has had no round yet, the one before it stopped just at the data's end.
-        if ended_before := self.position == self._epoch_start and self.position.rounds > 0:
+        if ended_before := self.position == self.epoch_start and self.position.rounds > 0:
             self._start_pass()
         return ended_before
 
@@ -91,10 +122,10 @@ class PerWorkerBatches(BatchSource):
 
 
 @tf.function(autograph=False, reduce_retracing=True)
-def _advance(iterator: tf.data.Iterator, count: tf.Tensor) -> None:
+def _advance(iterator: tf.data.Iterator, count: tf.Tensor) -> tf.Tensor:
     """Reads and drops up to `count` batches."""
 
     def skip(left: tf.Tensor) -> list[tf.Tensor]:
         return [tf.where(iterator.get_next_as_optional().has_value(), left - 1, 0)]
 
-    tf.while_loop(lambda left: left > 0, skip, [count], parallel_iterations=1)
+    return tf.nest.flatten(tf.while_loop(lambda n: n > 0, skip, [count], parallel_iterations=1))[0]

@@ -61,7 +61,7 @@ class ScatteredBatches(GlobalBatches):
         if worker := context.input_pipeline_id:
             payload = self._cluster.with_timeout(lambda: self._send(worker, b""))
             return tf.constant(payload) if payload else None
-        batch = next(iterator, None)
+        batch = self._read(iterator)
         payloads = [tf.constant(b"")] * context.num_input_pipelines
         if batch is not None:
             payloads = self._serialize_function(batch)
@@ -69,6 +69,10 @@ class ScatteredBatches(GlobalBatches):
             lambda: [self._send(i, each.numpy()) for i, each in enumerate(payloads) if i]
         )
         return None if batch is None else payloads[0]
+
+    def fingerprint(self) -> int:
+        # Only the chief's batches are trained on.
+        return 0 if self._pipeline.context.input_pipeline_id else super().fingerprint()
 
     def _send(self, worker: int, payload: bytes) -> bytes:
         """Sends `payload` from the chief to `worker`. Both call this, and both get the payload.

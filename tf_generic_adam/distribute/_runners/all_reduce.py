@@ -12,7 +12,7 @@ from tf_generic_adam.distribute._cluster.cluster import Cluster
 from tf_generic_adam.distribute._loop.batches import BatchSource, InputPipeline
 from tf_generic_adam.distribute._loop.scattered_batches import ScatteredBatches
 from tf_generic_adam.distribute._runners.mirrored_commit import commit_mirrored, on_each_replica
-from tf_generic_adam.distribute._runners.runner import RoundFunction, RoundResult, Runner
+from tf_generic_adam.distribute._runners.runner import Requests, RoundFunction, RoundResult, Runner
 from tf_generic_adam.distribute._step.changes import Changes, Counts, Destinations
 from tf_generic_adam.distribute._step.collectives import Collectives
 from tf_generic_adam.distribute._step.recorder import RecordedStep
@@ -23,6 +23,9 @@ from tf_generic_adam.distribute._step.step import Step
 class MirroredRunner(Runner):
     """Runs each round as one `tf.function`: the replicas' steps, an all-reduce, and the commit."""
 
+    # The processes' requests ride on the all-reduce. These came with the latest round.
+    _heard = Requests()
+
     def pipelines(self) -> list[InputPipeline]:
         count, local = self.strategy.num_replicas_in_sync, _local_replicas(self.strategy)
         process = self.cluster.rank if self.cluster else 0
@@ -32,30 +35,37 @@ class MirroredRunner(Runner):
     def compile(self, step: Step, source: BatchSource) -> RoundFunction:
         first = self.pipelines()[0].replicas.start
 
-        def one_round(fetched: Nest, stop: tf.Tensor) -> tuple[tf.Tensor, Nest]:
+        def one_round(fetched: Nest, flags: tf.Tensor) -> tuple[tf.Tensor, Nest]:
+            """`flags` holds whether this process wants to stop, and then its `Requests`."""
             replica_batches = source.replica_batches(fetched)
             traces: dict[int, RecordedStep] = {}
+            requests: dict[int, tf.Tensor] = {}
+            stop, own_requests = flags[0] > 0, flags[1:]
 
             def replica(local_index: int) -> None:
                 collectives = _MirroredCollectives(self.model, first + local_index, local_index)
                 recorded = step.trace(replica_batches[local_index], collectives, stop)
-                traces[local_index] = recorded._replace(changes=sum_over_replicas(recorded.changes))
+                sums, requests[local_index] = sum_over_replicas((recorded.changes, own_requests))
+                traces[local_index] = recorded._replace(changes=sums)
 
             with step.tracing():
                 on_each_replica(self.strategy, replica)
             recorded, sums = traces[0], [traces[i].changes for i in range(len(traces))]
             commit_mirrored(self.strategy, recorded.destinations, sums)
             result = step.logs(recorded, sums[0]) if recorded.outputs is None else recorded.outputs
-            return sums[0].counts, result
+            return tf.concat([sums[0].counts, requests[0]], 0), result
 
         function = tf.function(one_round, autograph=False).get_concrete_function(
-            source.signature, tf.TensorSpec((), tf.bool)
+            source.signature, tf.TensorSpec([1 + len(Requests._fields)])
         )
-        flags = [tf.constant(False), tf.constant(True)]
+        as_tensor = functools.cache(lambda *flags: tf.constant([*map(float, flags)]))
 
         def next_round(fetched: Nest, stop: bool) -> RoundResult:
-            counts, result = self.with_timeout(lambda: function(fetched, flags[stop]))
-            return RoundResult(Counts(*counts.numpy()), result)
+            flags = as_tensor(stop, *self.own_requests())
+            totals, result = self.with_timeout(lambda: function(fetched, flags))
+            *counts, saves, exits = totals.numpy().tolist()
+            self._heard = Requests(saves > 0, exits > 0)
+            return RoundResult(Counts(*counts), result)
 
         return next_round
 
@@ -69,9 +79,12 @@ class MultiWorkerRunner(MirroredRunner):
     def global_source(self, spec: Nest, can_skip_unread: Callable[[], bool]) -> BatchSource:
         return ScatteredBatches(spec, self.pipelines()[0], self.cluster, can_skip_unread)
 
-    def all_gather(self, number: int) -> list[int]:
-        function = self._gather_function
-        return [int(n) for n in self.with_timeout(lambda: function(tf.constant(number, tf.int64)))]
+    def requests(self) -> Requests:
+        return self._heard
+
+    def all_gather(self, number: int, is_timed: bool = True) -> list[int]:
+        gather = functools.partial(self._gather_function, tf.constant(number, tf.int64))
+        return [int(n) for n in self.with_timeout(gather, is_timed)]
 
     @functools.cached_property
     def _gather_function(self) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -25,6 +25,13 @@ class RoundResult(NamedTuple):
     result: Nest
 
 
+class Requests(NamedTuple):
+    """What a process asks all to do after a round."""
+
+    save: bool = False
+    exit: bool = False
+
+
 # Called with what the source has fetched, and whether this process wants to stop training.
 RoundFunction: TypeAlias = Callable[[Nest, bool], RoundResult]
 
@@ -43,6 +50,8 @@ class Runner:
         self.is_chief = cluster is None or cluster.is_chief
         # These hold iterators on the workers, which must be made again when one is restarted.
         self.per_worker_sources: list[PerWorkerBatches] = []
+        # Gives what this process asks for just now.
+        self.own_requests: Callable[[], Requests] = Requests
 
     def pipelines(self) -> list[InputPipeline]:
         """The input pipelines that this process drives."""
@@ -68,14 +77,26 @@ class Runner:
         """Traces a round of `step` on batches from `source`, and returns its function."""
         raise NotImplementedError
 
-    def all_gather(self, number: int) -> list[int]:
-        """Each process's `number`, of those that run the script. All of them must call this."""
+    def requests(self) -> Requests:
+        """What any process asks for after the latest round. All get the same answer."""
+        return self.own_requests()
+
+    def all_gather(self, number: int, is_timed: bool = True) -> list[int]:
+        """Each process's `number`, of those that run the script. All of them must call this.
+
+        Without `is_timed`, the others may take any time to get here.
+        """
         return [number]
 
-    def with_timeout(self, call: Callable[[], Result]) -> Result:
-        """Runs a call that may wait for other tasks, and raises if one is lost or too slow."""
-        return self.cluster.with_timeout(call) if self.cluster else call()
+    def with_timeout(self, call: Callable[[], Result], is_timed: bool = True) -> Result:
+        """Runs a call that may wait for other tasks, and raises if one is lost or too slow.
 
-    def with_retries(self, call: Callable[[], Result]) -> Result:
+        Without `is_timed`, it may take any time for as long as all tasks answer.
+        """
+        if self.cluster is None:
+            return call()
+        return self.cluster.with_timeout(call) if is_timed else self.cluster.while_alive(call)
+
+    def with_retries(self, call: Callable[[], Result], is_timed: bool = True) -> Result:
         """Runs a call that is safe to repeat. Only a parameter server's runner ever repeats it."""
         return call()
