@@ -1,5 +1,6 @@
 """A run that announces each round, for tests that kill its tasks: `long_run.py FOLDER`."""
 
+import functools
 import pathlib
 import sys
 import time
@@ -28,14 +29,19 @@ def own_batches(context):
     return shard.shuffle(60, seed=1).batch(3)
 
 
+def joined(shares):
+    return tuple(tf.concat(parts, 0) for parts in zip(*shares))
+
+
+@functools.cache
 def unbroken():
-    """The weights of one process that is given the joined batches."""
-    model = build()
+    """The model of one process that is given the joined batches, and each epoch's loss."""
+    model, losses = build(), []
     shards = [own_batches(tf.distribute.InputContext(WORKERS, i)) for i in range(WORKERS)]
     for _ in range(2):
         for shares in zip(*shards):
-            model.train_on_batch(*(tf.concat(parts, 0) for parts in zip(*shares)))
-    return model.get_weights()
+            losses.append(model.train_on_batch(*joined(shares)))
+    return model, [*np.reshape(losses, (EPOCHS, STEPS)).mean(1)]
 
 
 class Announce(keras.callbacks.Callback):

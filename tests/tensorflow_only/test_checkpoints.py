@@ -15,6 +15,7 @@ from tf_generic_adam import GenericAdam, distribute
 from tf_generic_adam._saving import lease
 from tf_generic_adam.distribute._loop.batches import GlobalBatches
 from tf_generic_adam.distribute._loop.datasets import passes_are_independent
+from tf_generic_adam.distribute._loop.rereading import Rereading
 
 X, Y = batches(4)
 
@@ -132,7 +133,7 @@ def test_finished_epochs_of_a_plain_pipeline_are_not_read_again():
     for _ in range(3):
         source.begin()
         batches = iter(range(1, 5))
-        assert [source.skip(batches) for _ in range(5)] == [True] * 4 + [False]
+        assert [source.skip(batches, Rereading()) for _ in range(5)] == [True] * 4 + [False]
         read.append(4 - len(list(batches)))
     assert read == [4, 1, 1]
 
@@ -286,8 +287,7 @@ def test_a_second_run_is_refused(is_remote, tmp_path, monkeypatch):
             run(folder)
 
     run(folder, 2, callbacks=[LambdaCallback(on_epoch_end=second)])
-    if is_remote:
-        tf.io.write_file(f"{folder}/lease", "of a run that was killed")
+    tf.io.write_file(f"{folder}/lease", "of a run that was killed")
     resumed = run(folder, make=lambda: sgd_model(seed=7))
     assert_same_run(resumed, run(None))
 

@@ -1,5 +1,6 @@
 """Clusters of real processes: exactness, and faults."""
 
+import json
 import os
 import pickle
 import re
@@ -10,7 +11,7 @@ import keras
 import long_run
 import pytest
 from helpers import assert_close
-from scripts import Launch
+from scripts import ROOT, Launch
 
 
 def results_of(folder, names, *shape, **options):
@@ -54,7 +55,7 @@ def start(folder, *options):
 def assert_unbroken(folder):
     model = keras.models.load_model(folder / "model.keras")
     assert int(model.optimizer.iterations) == long_run.EPOCHS * long_run.STEPS
-    assert_close(model.weights, long_run.unbroken())
+    assert_close(model.weights, long_run.unbroken()[0].get_weights())
     # Had more than the chief written it, it would hold each epoch twice.
     assert len((folder / "log.csv").read_text().splitlines()) == 1 + long_run.EPOCHS
 
@@ -72,6 +73,22 @@ def test_killed_workers_lose_no_update_and_other_deaths_are_resumed_from(tmp_pat
     assert "round 20." not in launch.finish(128 + signal.SIGKILL)
     assert start(tmp_path, "--ps=1").finish().count("] round") == 10
     assert_unbroken(tmp_path)
+
+
+@pytest.mark.parametrize("kind, tasks", [("ps", 4), ("workers", 2)])
+@pytest.mark.slow
+def test_sigterm_to_any_task_or_to_all_loses_no_round(kind, tasks, tmp_path):
+    script = ROOT / "tests/tensorflow_only/scheduler.py"
+    output = Launch("--workers=1", script, tmp_path, kind).finish()
+    assert json.loads((tmp_path / "codes.json").read_text()) == [[143] * tasks] * 3 + [[0] * tasks]
+    assert [int(n) for n in re.findall(r"round (\d+)\.", output)] == [*range(1, 41)]
+    assert output.count("own handler of") == 2 + tasks and "no longer" not in output
+    assert kind != "ps" or "Finding the place in the data" in output
+    assert_unbroken(tmp_path)
+    history, evaluated = json.loads((tmp_path / "results.json").read_text())
+    model, losses = long_run.unbroken()
+    assert history["loss"] == pytest.approx(losses, rel=1e-5)
+    assert evaluated == pytest.approx([model.evaluate(long_run.X, long_run.Y, verbose=0)], rel=1e-5)
 
 
 @pytest.mark.slow

@@ -28,6 +28,12 @@ OWNERS = {
     "_loss_ids": lambda model: model.layers[0],
     "_value": lambda model: model.weights[0],
     "configure_coordination_service": lambda model: private.context(),
+    "abort_collective_ops": lambda model: private.context(),
+    "_flush_futures": lambda model: keras.callbacks.CallbackList(),
+    "_saver": lambda model: tf.train.Checkpoint(),
+    "_gather_serialized_tensors": lambda model: tf.train.Checkpoint()._saver,
+    "_save_state": lambda model: private.saving_lib,
+    "H5IOStore": lambda model: private.saving_lib,
 }
 
 

@@ -57,6 +57,22 @@ time.sleep({200 if number else 0})"""
     assert not is_running(int(output.partition("] child")[2].split()[0]))
 
 
+def test_sigterm_is_passed_on_and_the_chief_is_waited_for(script):
+    body = """import signal
+def save(*_):
+    time.sleep(1 if job == 'chief' else 0)
+    print('saved')
+    sys.exit(143)
+signal.signal(signal.SIGTERM, save)
+print('ready')
+time.sleep(200)"""
+    launch = Launch("--workers=1", "--ps=1", script(body))
+    for _ in range(3):
+        launch.until("ready")
+    launch.process.terminate()
+    assert launch.finish(143).count("] saved") == len(launch.pids()) == 3
+
+
 def test_a_frozen_chief_ends_the_run(script):
     body = "os.kill(os.getpid(), 19) if job == 'chief' else time.sleep(200)"
     output = Launch("--ps=1", "--timeout=1", script(body)).finish(1)
@@ -87,3 +103,19 @@ def test_stops_where_it_cannot_confine(script):
     refused = run("-P", "tf_generic_adam/launch.py", path, env=bare, check=False)
     assert refused.returncode and "--allow_open_ports" in refused.stderr and not refused.stdout
     assert "ran" in run("-m", "tf_generic_adam.launch", "--allow_open_ports", path, env=bare).stdout
+
+
+def test_ubuntu_gets_the_remedy(script, tmp_path):
+    (tmp_path / "unshare").write_text("#!/bin/sh\necho 'uid_map: not permitted' >&2; exit 1")
+    (tmp_path / "unshare").chmod(0o755)
+    output = Launch(script(""), env=os.environ | {"PATH": str(tmp_path)}).finish(1)
+    assert "uid_map: not permitted" in output and "restrict_unprivileged_userns=0" in output
+
+
+def test_windows_gets_the_remedy(script):
+    windows = """import ctypes, runpy, shutil, signal, socket, subprocess, sys
+sys.platform, sys.modules["fcntl"] = "win32", None
+del signal.SIGHUP, signal.SIGKILL
+runpy.run_path("tf_generic_adam/launch.py", run_name="__main__")"""
+    refused = run("-c", windows, script(""), check=False)
+    assert refused.returncode == 1 and refused.stderr.startswith("The launcher does not run on")

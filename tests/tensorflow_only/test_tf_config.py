@@ -95,3 +95,12 @@ def test_malformed(text, field, monkeypatch):
 
 def test_workers_with_gpus_use_nccl():
     assert [communication(gpus).implementation.name for gpus in (0, 2)] == ["AUTO", "NCCL"]
+
+
+def test_one_gpu_leaves_keras_its_default_xla(monkeypatch):
+    gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
+    for listing in ("list_logical_devices", "list_physical_devices"):
+        monkeypatch.setattr(tf.config, listing, lambda *kind: [gpu])
+    with distribute.get_strategy().scope():
+        model = small_model("sgd")
+    assert model.jit_compile is small_model("sgd").jit_compile is True

@@ -33,6 +33,9 @@ def _numbers_in(callback: keras.callbacks.Callback) -> Iterator[tuple[str, float
     for key, value in vars(callback).items():
         if isinstance(callback, keras.callbacks.TensorBoard) and key.startswith("_"):
             continue
+        # Keras' callbacks give this a sign on their first call, and would turn it round again.
+        if key == "min_delta":
+            continue
         if isinstance(value, keras.Variable | tf.Variable | tf.Tensor) and value.shape == ():
             value = value.numpy()
         if isinstance(value, np.generic | np.ndarray) and value.shape == ():
@@ -42,7 +45,7 @@ def _numbers_in(callback: keras.callbacks.Callback) -> Iterator[tuple[str, float
 
 
 def changed_numbers(callbacks: NamedCallbacks, initial: Numbers) -> Numbers:
-    """The numbers that differ from `initial`. The others are settings, or set as training begins."""
+    """The numbers that differ from the `initial` ones, with which training began."""
 
     def is_kept(name: str, key: str, value: float | None) -> bool:
         return value != initial[name].get(key) or (key in _REMEMBERED and value is not None)

@@ -103,7 +103,7 @@ class Checkpoints:
         files.remove_all_but(self.folder, whole[:count])
 
     def save(self, progress: Progress) -> None:
-        """The chief writes a checkpoint and the weights, or only warns if the model has diverged."""
+        """The chief writes a checkpoint and the weights, or warns if the model has diverged."""
         if self._runner.is_chief:
             self._runner.with_timeout(lambda: self._save(progress), is_timed=False)
 

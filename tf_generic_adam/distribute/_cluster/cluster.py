@@ -138,6 +138,6 @@ def _probe(address: str) -> _State:
             connection.sendall(_HTTP2_GREETING)
             return _State.ANSWERS if connection.recv(1) else _State.SILENT
     except OSError as error:
-        # Kubernetes takes a pod's name away with the pod.
-        is_dead = error.errno in (errno.ECONNREFUSED, errno.EHOSTUNREACH, socket.EAI_NONAME)
+        # An unknown name is no proof: Kubernetes may withdraw it while the pod is still saving.
+        is_dead = error.errno in (errno.ECONNREFUSED, errno.EHOSTUNREACH)
         return _State.DEAD if is_dead else _State.SILENT

@@ -1,4 +1,4 @@
-"""Reads a dataset's graph, to learn how it repeats, to recognise it, or to rebuild it on another task."""
+"""Reads a dataset's graph: to learn how it repeats, to recognise it, or to move it to a task."""
 
 import re
 import zlib

@@ -68,7 +68,7 @@ class TrainFunction:
         prepared = [preprocessed(self._model, self._name, each, options) for each in datasets]
         spans_epochs = self._name == "train_step" and self._steps is not None
         source = PerWorkerBatches(prepared, pipelines, spans_epochs)
-        self._runner.with_retries(lambda: source.seek(Position()))
+        self._runner.with_retries(lambda: source.seek(Position(), Rereading()))
         self._runner.per_worker_sources.append(source)
         return datasets[0].repeat().take(UNKNOWN_LENGTH), source
 

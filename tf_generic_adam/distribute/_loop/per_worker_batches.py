@@ -46,7 +46,7 @@ class PerWorkerBatches(BatchSource):
         self.position, self.epoch_start = Position(), Position()
         self._iterators: list[tf.data.Iterator] = []
 
-    def seek(self, position: Position, rereading: Rereading | None = None) -> None:
+    def seek(self, position: Position, rereading: Rereading) -> None:
         """Makes the datasets anew, on their tasks, and reads them up to `position`."""
         pairs = zip(self._originals, self._pipelines, strict=True)
         self._datasets = [on_task(dataset, pipeline.device) for dataset, pipeline in pairs]
@@ -58,7 +58,7 @@ class PerWorkerBatches(BatchSource):
             self._drop(rounds, rereading)
         self.position = position
 
-    def _drop(self, rounds: int, rereading: Rereading | None) -> None:
+    def _drop(self, rounds: int, rereading: Rereading) -> None:
         """Reads and drops the batches of so many rounds, in calls of up to a second or so."""
         at_once = 1
         while rounds:
@@ -71,8 +71,7 @@ class PerWorkerBatches(BatchSource):
             # The workers read side by side. This waits for them.
             for call in calls:
                 call.numpy()
-            if rereading:
-                rereading.add(count)
+            rereading.add(count)
             rounds -= count
             at_once *= 2 if time.monotonic() - start < 0.5 else 1
 

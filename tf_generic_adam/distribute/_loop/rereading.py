@@ -9,7 +9,7 @@ _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 1.0, 10.0
 class Rereading:
     """Counts the batches that are read again, and prints their number now and then."""
 
-    def __init__(self, prints: bool, check: Callable[[], None]) -> None:
+    def __init__(self, prints: bool = True, check: Callable[[], None] = lambda: None) -> None:
         """`check` is called as they are read, and may raise to end the reading."""
         self._prints, self._check = prints, check
         self._batches, self._next_report = 0, time.monotonic() + _FIRST_REPORT_SECONDS

@@ -13,7 +13,7 @@ from tf_generic_adam.distribute._loop.resuming import ResumingCallbacks
 
 
 class SavingCallbacks(ResumingCallbacks):
-    """Extends `ResumingCallbacks` to save. All workers take the same turns, and the chief writes."""
+    """Extends `ResumingCallbacks` to save. All workers take part, and the chief writes."""
 
     # The epoch under way, and the batches of it that have been begun.
     _epoch = _batches = 0

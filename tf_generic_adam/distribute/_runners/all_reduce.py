@@ -40,12 +40,11 @@ class MirroredRunner(Runner):
             replica_batches = source.replica_batches(fetched)
             traces: dict[int, RecordedStep] = {}
             requests: dict[int, tf.Tensor] = {}
-            stop, own_requests = flags[0] > 0, flags[1:]
 
             def replica(local_index: int) -> None:
                 collectives = _MirroredCollectives(self.model, first + local_index, local_index)
-                recorded = step.trace(replica_batches[local_index], collectives, stop)
-                sums, requests[local_index] = sum_over_replicas((recorded.changes, own_requests))
+                recorded = step.trace(replica_batches[local_index], collectives, flags[0] > 0)
+                sums, requests[local_index] = sum_over_replicas((recorded.changes, flags[1:]))
                 traces[local_index] = recorded._replace(changes=sums)
 
             with step.tracing():

@@ -20,6 +20,7 @@ import tensorflow as tf
 from tf_generic_adam.distribute._cluster.cluster import Cluster
 from tf_generic_adam.distribute._cluster.threads import Result
 from tf_generic_adam.distribute._loop.batches import BatchSource, InputPipeline
+from tf_generic_adam.distribute._loop.rereading import Rereading
 from tf_generic_adam.distribute._refusals import refuse
 from tf_generic_adam.distribute._runners.runner import RoundFunction, RoundResult, Runner
 from tf_generic_adam.distribute._step.changes import (
@@ -105,17 +106,17 @@ class ParameterServerRunner(Runner):
 
         return next_round
 
-    def with_timeout(self, call: Callable[[], Result]) -> Result:
+    def with_timeout(self, call: Callable[[], Result], is_timed: bool = True) -> Result:
         try:
-            return super().with_timeout(call)
+            return super().with_timeout(call, is_timed)
         except TimeoutError:
             atexit.register(_exit_at_once)
             raise
 
-    def with_retries(self, call: Callable[[], Result]) -> Result:
+    def with_retries(self, call: Callable[[], Result], is_timed: bool = True) -> Result:
         """Runs `call`, again after each time that a worker has failed and come back."""
         try:
-            return self.with_timeout(call)
+            return self.with_timeout(call, is_timed)
         except tf.errors.OpError as error:
             last = error
         for _ in range(_RETRIES):
@@ -123,8 +124,9 @@ class ParameterServerRunner(Runner):
             try:
                 self.with_timeout(self._reconnect)
                 for source in self.per_worker_sources:
-                    self.with_timeout(functools.partial(source.seek, source.position))
-                return self.with_timeout(call)
+                    seek = functools.partial(source.seek, source.position, Rereading())
+                    self.with_timeout(seek, is_timed=False)
+                return self.with_timeout(call, is_timed)
             except tf.errors.OpError as error:
                 last = error
         raise last
