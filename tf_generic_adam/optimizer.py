@@ -1,7 +1,8 @@
 """The optimizer."""
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -15,8 +16,11 @@ from tf_generic_adam._compat import checkpoint
 from tf_generic_adam._compat import optimizer as compat
 from tf_generic_adam._options import settings
 from tf_generic_adam._options.options import Options, refuse_foreign_name
-from tf_generic_adam._serialization import files, stock, version_1
-from tf_generic_adam._serialization.matching import Source
+from tf_generic_adam._serialization import saving, stock, version_1, weight_lists
+from tf_generic_adam._serialization.checkpoint import CheckpointContent
+from tf_generic_adam._serialization.matching import LoadKind
+from tf_generic_adam._serialization.restore import Restorer
+from tf_generic_adam._serialization.saved_weights import SavedWeights
 from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slot_variables import SlotVariables, VariableMaker
 from tf_generic_adam._types import Gradient, Tensor, Variable
@@ -26,7 +30,7 @@ from tf_generic_adam._variables import is_overwritten, path_of, to_array, workin
 
 
 @keras.saving.register_keras_serializable("tf_generic_adam")
-@checkpoint.checkpointed_through(lambda optimizer: optimizer._checkpoint_entries)
+@checkpoint.checkpointed_through(lambda optimizer: optimizer._checkpoint_children)
 class GenericAdam(keras.optimizers.Optimizer):
     """Kingma and Ba's Adam, with schedules for its betas and an update compiled by XLA.
 
@@ -74,6 +78,31 @@ class GenericAdam(keras.optimizers.Optimizer):
         name: The start of the paths of the optimizer's variables.
     """
 
+    # Each setting is also an attribute. These lines are for editors and type checkers: the
+    # properties are made at the end of this file.
+    beta_1: float | LearningRateSchedule
+    beta_2: float | LearningRateSchedule
+    epsilon: float
+    amsgrad: bool
+    bias_correction: bool
+    initial_accumulator_value: float
+    nesterov: bool
+    maximize: bool
+    jit_compile: bool | str
+    lazy: bool
+    state_dtype: str | None
+    skip_nonfinite: bool
+    learning_rate_multipliers: Mapping[str, float] | None
+    weight_decay: float | LearningRateSchedule | None
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | None
+    gradient_accumulation_steps: int | None
+
     def __init__(
         self,
         learning_rate: float | LearningRateSchedule | Callable[[], float] = 1e-3,
@@ -119,29 +148,33 @@ class GenericAdam(keras.optimizers.Optimizer):
             super().__init__(learning_rate=float, name=name or "generic_adam", **kwargs)
             new_variable = VariableMaker(self.name, runtime)
             options = Options(checked, runtime, new_variable)
-            self._state = OptimizerState(
-                self.name, options, runtime, new_variable, super().variables[0]
-            )
-        self._checkpoint_entries = checkpoint.Entries(files.CheckpointContent(self._state))
+            tracked = compat.tracked_variables(self)
+            self._state = OptimizerState(self.name, options, runtime, new_variable, tracked)
+        self._restorer = Restorer(self._state)
+        self._checkpoint_children = checkpoint.Children(CheckpointContent(self._restorer))
         self._has_checked_lazy = False
+        if type(self).build is not GenericAdam.build:
+            self.__dict__["build"] = self._build_subclass
         compat.set_rate_source(self, options.rate_source)
 
     @classmethod
-    def from_adam(cls, stock_optimizer: keras.optimizers.Adam) -> Self:
+    def from_adam(cls, stock_optimizer: keras.optimizers.Adam, **changes: Any) -> Self:
         """Continues a built stock `Adam` or `AdamW`: its settings, step and moments.
 
-        The state binds at `build` to any variables of the same order and shapes.
+        `changes` replace settings, as in `state_dtype="int8"`. The state binds at `build` to any
+        variables of the same order and shapes.
 
         >>> x, stock = keras.Variable([1.0]), keras.optimizers.Adam()
         >>> _ = stock.apply([keras.ops.ones(1)], [x])
         >>> int(GenericAdam.from_adam(stock).iterations.numpy())
         1
         """
-        optimizer = cls(**stock.arguments_of(stock_optimizer))
+        optimizer = cls(**stock.arguments_of(stock_optimizer) | changes)
         state, weights = optimizer._state, compat.weights_of(stock_optimizer)
         excluded = [not compat.decays(stock_optimizer, weight) for weight in weights]
         state.options.selection.exclude_by_position(weights, excluded)
-        state.restore(stock.state_of(stock_optimizer, state.options.settings), Source.COPY)
+        saved = stock.state_of(stock_optimizer, state.options.settings)
+        optimizer._restorer.restore(saved, LoadKind.COPY)
         return optimizer
 
     # Updating
@@ -238,17 +271,25 @@ class GenericAdam(keras.optimizers.Optimizer):
         with state.runtime.outside_trace():
             for variable in variables:
                 state.runtime.check_placement(variable)
-            slot_variables = state.build(variables)
+            slot_variables = self._restorer.build(variables)
         use_ema = state.options.settings.use_ema
         compat.show_variables(
             self, slot_variables.weights, slot_variables.averages if use_ema else None
         )
         self.built = True
+        if type(self).build is GenericAdam.build:
+            state.subclass_variables.finish_build()
 
-    def reset(self) -> None:
+    def _build_subclass(self, *args: Any, **kwargs: Any) -> None:
+        """Stands in for a subclass's `build`, to give the variables that it adds their state."""
+        type(self).build(self, *args, **kwargs)
+        self._state.subclass_variables.finish_build()
+
+    def reset(self, variables: Sequence[Variable] | None = None) -> None:
         """Returns to the state, the step and the numbers of a newly constructed optimizer.
 
-        A compiled training step stays valid.
+        With `variables`, only those start afresh, as after initializing a layer again. The step
+        and the numbers then stay. Either way, a compiled training step stays valid.
 
         >>> optimizer = GenericAdam(0.5)
         >>> optimizer.learning_rate = 0.25
@@ -256,7 +297,17 @@ class GenericAdam(keras.optimizers.Optimizer):
         >>> float(optimizer.learning_rate.numpy())
         0.5
         """
-        self._state.reset()
+        if variables is None:
+            self._state.options.restore_schedules()
+            self._restorer.reset()
+            compat.set_rate_source(self, self._state.options.rate_source)
+            return
+        is_variable = self._state.runtime.is_variable
+        is_list = isinstance(variables, Iterable) and not is_variable(variables)
+        if not (is_list and all(map(is_variable, variables := list(variables)))):
+            _checks.refuse("variables", variables, "a list such as `layer.trainable_variables`")
+        self._built_state("reset")
+        self._state.reset_slots({self._position(variable) for variable in variables})
 
     def moments(self, variable: Variable) -> tuple[Tensor, Tensor]:
         """m and v, as tensors of the variable's shape, however they are stored.
@@ -285,8 +336,11 @@ class GenericAdam(keras.optimizers.Optimizer):
 
     @property
     def variables(self) -> list[Variable]:
-        """The counters, the assigned numbers and the slots. Small variables share theirs."""
-        return self._state.variables
+        """The counters, the assigned numbers, the slots, and the variables that a subclass adds.
+
+        Small variables share their slots.
+        """
+        return self._state.variables + self._restorer.variables
 
     def get_weights(self) -> list[np.ndarray]:
         """The values of `variables`, as `set_weights` takes them."""
@@ -296,21 +350,24 @@ class GenericAdam(keras.optimizers.Optimizer):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Sets the state to another `GenericAdam`'s `get_weights()`, or raises."""
-        files.load_list(self._state, weights)
+        weight_lists.load_list(self._restorer, weights)
 
     def save_own_variables(self, store: compat.Store) -> None:
-        self._state.snapshot().write(store)
+        saving.snapshot(self._restorer).write(store)
 
     def load_own_variables(self, store: compat.Store) -> None:
-        if len(store.keys()):
-            # Keras loads a model's own optimizer after its layers.
-            is_last = compat.path_in_file(store).split("/")[0] == "optimizer"
-            source = Source.MODEL_FILE if is_last else Source.WEIGHTS_FILE
-            if files.load(self._state, store, source) == 1:
-                version_1.restore_loss_scale(self, store)
+        # Keras loads a model's own optimizer after its layers.
+        if compat.path_in_file(store).split("/")[0] == "optimizer":
+            kind, weights = LoadKind.WEIGHTS_FILE_AFTER_LAYERS, None
+        else:
+            kind = LoadKind.WEIGHTS_FILE
+            weights = SavedWeights(functools.partial(compat.arrays_in_file, store))
+        if self._restorer.load(store, kind, weights):
+            version_1.restore_loss_scale(self, store)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _persistent._rebuild, (type(self), self._arguments(), files.to_bytes(self._state))
+        state = saving.to_archive(saving.snapshot(self._restorer))
+        return _persistent._rebuild, (type(self), self._arguments(), state)
 
     def _position(self, variable: Variable) -> int:
         if (key := self._state.runtime.key(variable)) not in self._state.positions:
