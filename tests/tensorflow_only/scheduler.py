@@ -45,11 +45,10 @@ class Preempt(keras.callbacks.Callback):
                 time.sleep(0.05)
 
 
-def outlasting_the_timeout(function, model):
+def outlasting_the_timeout(function, settings):
     """`function`, which takes longer than a timeout that holds only meanwhile."""
 
     def call(*arguments):
-        settings = vars(cluster_of(model.distribute_strategy))
         before, settings["timeout"] = settings["timeout"], 1
         time.sleep(2.5)
         result = function(*arguments)
@@ -68,13 +67,14 @@ def train(task, at, signalled):
         # Global batches, so that each kind of data is pre-empted in one kind of cluster.
         shards = [data(tf.distribute.InputContext(2, i)) for i in range(2)]
         data = tf.data.Dataset.zip(*shards).map(lambda *shares: long_run.joined(shares))
+    settings = vars(cluster_of(model.distribute_strategy))
     if at == 3:
-        pieces.write_weights = outlasting_the_timeout(pieces.write_weights, model)
+        pieces.write_weights = outlasting_the_timeout(pieces.write_weights, settings)
     if at == 3 and not HAS_PS and not distribute.is_chief():
         # This worker waits while the chief saves.
-        Checkpoints.save = lambda *_: vars(cluster_of(model.distribute_strategy)).update(timeout=1)
+        Checkpoints.save = lambda *_: settings.update(timeout=1)
     if at == 14 and HAS_PS:
-        PerWorkerBatches._drop = outlasting_the_timeout(PerWorkerBatches._drop, model)
+        PerWorkerBatches._drop = outlasting_the_timeout(PerWorkerBatches._drop, settings)
 
     def evaluate(epoch, logs):
         if epoch == long_run.EPOCHS - 1:

@@ -11,6 +11,7 @@ from helpers import assert_same, small_model
 from test_checkpoints import Killed, assert_same_run, run
 
 from tf_generic_adam import GenericAdam
+from tf_generic_adam._saving import slices
 from tf_generic_adam.distribute._checkpoint import files, pieces
 
 
@@ -55,14 +56,14 @@ def test_a_run_that_is_saved_in_pieces_resumes(tmp_path, monkeypatch):
     def make():
         return small_model(GenericAdam(0.01))
 
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 48)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 48)
     run(tmp_path, 1, make)
     assert len([*tmp_path.glob("ckpt-1.data-*")]) > 4
     assert_same_run(run(tmp_path, 2, make), run(None, 2, make))
 
 
 def test_pieces_make_up_tensors_of_any_dtype(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 16)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 16)
     values = tf.reshape(tf.range(42), (2, 7, 3))
     dtypes = [*pieces._SLICEABLE, tf.float16, tf.uint32, tf.bool]
     tensors = {dtype.name: tf.cast(values, dtype) for dtype in dtypes}
@@ -83,7 +84,7 @@ def test_the_weights_file_is_the_one_that_keras_writes(tmp_path, monkeypatch):
             file.visititems(note)
         return entries
 
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 16)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 16)
     model = small_model()
     model.add(keras.layers.Dense(9, dtype="bfloat16"))
     model.layers[0].enable_lora(2)

@@ -10,12 +10,14 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import h5py
+import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam._compat.distribute import is_seed, state_of, tensors_of
 from tf_generic_adam._objects import optimizers_of
 from tf_generic_adam._saving.finite import first_nonfinite
 from tf_generic_adam._saving.paths import checked_folder, is_url, names_in
+from tf_generic_adam._saving.slices import sent
 from tf_generic_adam.distribute._checkpoint import files, pieces
 from tf_generic_adam.distribute._checkpoint.files import Name
 from tf_generic_adam.distribute._checkpoint.lock import locked
@@ -24,6 +26,7 @@ from tf_generic_adam.distribute._checkpoint.record import (
     Record,
     check_version,
     entries_of,
+    key_of,
     read_record,
 )
 from tf_generic_adam.distribute._checkpoint.run_config import check_same, config_of
@@ -85,12 +88,12 @@ class Checkpoints:
 
     def restore(self) -> None:
         """Restores any checkpoint that was found, and clears up after a save that was killed."""
-        # Listed here, since Keras has another global seed on the thread that `with_timeout` uses.
+        # Listed here, since Keras has another global seed on the thread that a ps run uses.
         self._state = state_of(self._model)
-        self._runner.with_timeout(self._restore, is_timed=False)
+        self._runner.with_variables(self._restore)
         self._downloads.close()
         if self._runner.is_chief:
-            self._runner.with_timeout(self._clear_up, is_timed=False)
+            self._runner.with_variables(self._clear_up)
         self._runner.all_gather(0, is_timed=False)
         self.restart_clock()
 
@@ -105,7 +108,7 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         """The chief writes a checkpoint and the weights, or warns if the model has diverged."""
         if self._runner.is_chief:
-            self._runner.with_timeout(lambda: self._save(progress), is_timed=False)
+            self._runner.with_variables(lambda: self._save(progress))
 
     def _save(self, progress: Progress) -> None:
         moments = [v for optimizer in optimizers_of(self._model) for v in optimizer.variables]
@@ -194,8 +197,13 @@ class Checkpoints:
             # This task does the reading, so that a ps needs no access to the folder.
             options = tf.train.CheckpointOptions(experimental_io_device=tf.constant("").device)
             with _errors_naming(shown):
-                status = self._checkpoint().read(path, options)
-                status.expect_partial().assert_existing_objects_matched()
+                # One at a time, where TensorFlow would hold them all.
+                for i, variable in enumerate(self._state):
+                    array = np.asarray(reader.get_tensor(key_of(f"variables/{i}")))
+                    variable.assign(sent(array, variable.value.device))
+                    del array
+                optimizers = tf.train.Checkpoint(optimizers=optimizers_of(self._model))
+                optimizers.read(path, options).expect_partial().assert_existing_objects_matched()
 
         self._latest, self._record = name, record
         self.progress, self._restore = record.progress, restore

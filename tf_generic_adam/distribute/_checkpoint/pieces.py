@@ -4,7 +4,6 @@ Their own writers first fetch everything, or make several copies of a variable. 
 server's chief does not have the memory for that.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam._compat.distribute import save_weights_through
+from tf_generic_adam._saving import slices
 
-PIECE_BYTES = 2**26
 # TensorFlow cannot put a tensor of every dtype together again from its slices.
 _SLICEABLE = (tf.float32, tf.float64, tf.bfloat16, tf.int8, tf.uint8, tf.int32, tf.int64)
 
@@ -30,7 +29,7 @@ class _Piece(NamedTuple):
 
 
 def write_checkpoint(prefix: str, tensors: Iterable[tuple[str, tf.Tensor]]) -> None:
-    """Writes `tensors` under their keys, in data files of about `PIECE_BYTES`.
+    """Writes `tensors` under their keys, in data files of about `SLICE_BYTES`.
 
     This task does the writing, so that a ps needs no access to the folder.
     """
@@ -50,24 +49,24 @@ def write_checkpoint(prefix: str, tensors: Iterable[tuple[str, tf.Tensor]]) -> N
     size = 0
     for key, tensor in tensors:
         for piece in _pieces(key, tensor):
-            if held and size + _bytes_of(piece.tensor) > PIECE_BYTES:
+            if held and size + slices.bytes_of(piece.tensor) > slices.SLICE_BYTES:
                 write_held()
                 size = 0
             held.append(piece)
-            size += _bytes_of(piece.tensor)
+            size += slices.bytes_of(piece.tensor)
     write_held()
     with tf.device(here):
         tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=prefix)
 
 
 def _pieces(key: str, tensor: tf.Tensor) -> Iterator[_Piece]:
-    if _bytes_of(tensor) <= PIECE_BYTES or tensor.dtype not in _SLICEABLE:
+    if not slices.is_large(tensor) or tensor.dtype not in _SLICEABLE:
         yield _Piece(key, "", tensor)
         return
-    for index in _slices(tensor):
+    for index, part in slices.slices_of(tensor):
         ranges = ["-" if s == slice(None) else f"{s.start},{s.stop - s.start}" for s in index]
         place = " ".join([*map(str, tensor.shape), ":".join(ranges)])
-        yield _Piece(key, place, _sliced(tensor, index))
+        yield _Piece(key, place, part)
 
 
 def write_weights(path: str, model: keras.Model) -> None:
@@ -78,35 +77,14 @@ def write_weights(path: str, model: keras.Model) -> None:
 def _write_entry(group: h5py.Group, key: str, value: Any, whole: Callable[[Any], None]) -> None:
     if isinstance(value, keras.Variable | tf.Variable):
         value = tf.convert_to_tensor(value)
-    if not isinstance(value, tf.Tensor | np.ndarray) or _bytes_of(value) <= PIECE_BYTES:
+    if not isinstance(value, tf.Tensor | np.ndarray) or not slices.is_large(value):
         whole(value)
         return
-    # A corner of it shows how Keras stores the dtype.
-    whole(_sliced(value, (slice(1),) * len(value.shape)))
+    # This shows how Keras stores the dtype.
+    whole(np.zeros(1, value.dtype if isinstance(value, np.ndarray) else value.dtype.as_numpy_dtype))
     dtype, attributes = group[key].dtype, dict(group[key].attrs)
     del group[key]
     dataset = group.create_dataset(key, tuple(value.shape), dtype)
     dataset.attrs.update(attributes)
-    for index in _slices(value):
-        dataset[index] = np.ascontiguousarray(_sliced(value, index)).view(dtype)
-
-
-def _bytes_of(value: tf.Tensor | np.ndarray) -> int:
-    size = value.itemsize if isinstance(value, np.ndarray) else value.dtype.size
-    return int(math.prod(value.shape) * size)
-
-
-def _slices(value: tf.Tensor | np.ndarray) -> Iterator[tuple[slice, ...]]:
-    """Indexes that divide `value` along its longest axis, into parts of up to `PIECE_BYTES`."""
-    shape = tuple(value.shape)
-    axis = shape.index(length := max(shape))
-    step = max(1, length * PIECE_BYTES // _bytes_of(value))
-    for start in range(0, length, step):
-        part = slice(start, min(start + step, length))
-        yield tuple(part if i == axis else slice(None) for i in range(len(shape)))
-
-
-def _sliced(value: tf.Tensor | np.ndarray, index: tuple[slice, ...]) -> tf.Tensor | np.ndarray:
-    """`value[index]`, taken on the task that has the tensor."""
-    with tf.device(value.device if isinstance(value, tf.Tensor) else None):
-        return value[index]
+    for index, part in slices.slices_of(value):
+        dataset[index] = np.ascontiguousarray(part).view(dtype)

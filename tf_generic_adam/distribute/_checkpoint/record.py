@@ -12,8 +12,6 @@ from tf_generic_adam.distribute._checkpoint.progress import OpenEpoch, Progress
 from tf_generic_adam.distribute._checkpoint.run_config import RunConfig
 
 VERSION = 3
-# How the key of a variable ends in a TensorFlow checkpoint.
-_VALUE = ".ATTRIBUTES/VARIABLE_VALUE"
 
 
 class Record(NamedTuple):
@@ -23,6 +21,11 @@ class Record(NamedTuple):
     # The config with which the run began, and the one that it had at this checkpoint.
     first_config: RunConfig
     latest_config: RunConfig
+
+
+def key_of(name: str) -> str:
+    """The key that a variable of this name has in a TensorFlow checkpoint."""
+    return f"{name}/.ATTRIBUTES/VARIABLE_VALUE"
 
 
 def entries_of(record: Record) -> Iterator[tuple[str, tf.Tensor]]:
@@ -38,18 +41,18 @@ def entries_of(record: Record) -> Iterator[tuple[str, tf.Tensor]]:
     best = itertools.chain(*progress.best_weights.values())
     for name, arrays in (("best", best), ("metrics", progress.metrics)):
         for i, array in enumerate(arrays):
-            yield f"{name}/{i}/{_VALUE}", tf.constant(array)
+            yield key_of(f"{name}/{i}"), tf.constant(array)
     text = json.dumps(fields, default=lambda value: np.asarray(value).tolist())
-    yield f"record/{_VALUE}", tf.constant(text)
+    yield key_of("record"), tf.constant(text)
 
 
 def read_record(path: str, read: Callable[[str], np.ndarray]) -> Record:
     """The record of version 2 or 3 in the checkpoint at `path`, whose entries `read` gives."""
 
     def arrays(name: str) -> Iterator[np.ndarray]:
-        return (read(f"{name}/{i}/{_VALUE}") for i in itertools.count())
+        return (read(key_of(f"{name}/{i}")) for i in itertools.count())
 
-    fields = json.loads(bytes(read(f"record/{_VALUE}")))
+    fields = json.loads(bytes(read(key_of("record"))))
     check_version(path, fields.pop("version"), 2, VERSION)
     first, latest = fields.pop("first_settings"), fields.pop("latest_settings")
     best = arrays("best")

@@ -113,6 +113,9 @@ class ParameterServerRunner(Runner):
             atexit.register(_exit_at_once)
             raise
 
+    def with_variables(self, call: Callable[[], Result]) -> Result:
+        return self.with_timeout(call, is_timed=False)
+
     def with_retries(self, call: Callable[[], Result], is_timed: bool = True) -> Result:
         """Runs `call`, again after each time that a worker has failed and come back."""
         try:

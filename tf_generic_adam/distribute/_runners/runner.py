@@ -97,6 +97,10 @@ class Runner:
             return call()
         return self.cluster.with_timeout(call) if is_timed else self.cluster.while_alive(call)
 
+    def with_variables(self, call: Callable[[], Result]) -> Result:
+        """Runs a call that reads or writes the variables, which involves no other worker."""
+        return call()
+
     def with_retries(self, call: Callable[[], Result], is_timed: bool = True) -> Result:
         """Runs a call that is safe to repeat. Only a parameter server's runner ever repeats it."""
         return call()
