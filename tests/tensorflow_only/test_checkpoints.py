@@ -317,18 +317,21 @@ def test_an_unusable_folder_is_refused_before_training(name, message, tmp_path, 
     assert int(model.optimizer.iterations) == 0 and not (tmp_path / name).exists()
 
 
-def run_to(epochs, folder):
-    """Each `tests/data/distribute_N` is what `run_to(2, folder)` wrote at version N."""
+def run_to(epochs, folder, **options):
+    """The run of each `tests/data/distribute_N`, after two epochs or, from version 3, 7 batches."""
     model = small_model(GenericAdam(0.01, gradient_accumulation_steps=4))
     data = tf.data.Dataset.from_tensor_slices(batches(5)).batch(8).repeat()
-    return model, distribute.fit(model, data, epochs, 3, checkpoint_dir=folder, verbose=0)
+    return model, distribute.fit(model, data, epochs, 3, checkpoint_dir=folder, verbose=0, **options)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_released_checkpoint_resumes(version, tmp_path, capsys):
+@pytest.mark.parametrize("version, place", [(1, "epoch 2"), (2, "epoch 2"), (3, "batch 1 of")])
+def test_a_released_checkpoint_resumes(version, place, tmp_path, capsys):
     shutil.copytree(ROOT / f"tests/data/distribute_{version}", tmp_path / "released")
-    (resumed, history), (unbroken, _) = run_to(4, tmp_path / "released"), run_to(4, None)
-    assert history.epoch == [0, 1, 2, 3] and "Resuming at epoch 3" in capsys.readouterr().out
+    (resumed, history), (unbroken, whole) = run_to(4, tmp_path / "released"), run_to(4, None)
+    (said,) = [line for line in capsys.readouterr().out.splitlines() if "batches read" not in line]
+    assert said.startswith(f"Resuming at epoch 3, from the checkpoint of {place}")
+    assert history.epoch == [0, 1, 2, 3]
+    assert history.history["loss"] == pytest.approx(whole.history["loss"], rel=1e-5)
     assert_close(resumed.weights, unbroken.get_weights())
 
 

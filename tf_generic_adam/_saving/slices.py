@@ -36,13 +36,14 @@ def _longest_axis(value: tf.Tensor | np.ndarray) -> int:
     return int(np.argmax(tuple(value.shape)))
 
 
-def fetched(tensor: tf.Tensor) -> np.ndarray:
-    """A copy of `tensor`, from whichever task has it."""
+def fetched(value: tf.Tensor | tf.Variable) -> np.ndarray:
+    """A copy of `value`, from whichever task has it."""
+    tensor = tf.convert_to_tensor(value)
     if not is_large(tensor):
         return np.asarray(tensor.numpy())
     array = np.empty(tensor.shape, tensor.dtype.as_numpy_dtype)
     for index, part in slices_of(tensor):
-        array[index] = part.numpy()
+        array[index] = part
     return array
 
 
