@@ -42,6 +42,11 @@ def dither(counter: Tensor) -> Dither:
     return Dither(turning, (mixed ^ _leading(mixed, 17)) * 0x046CA68B)
 
 
+def remainder_dither(counter: Tensor) -> Tensor:
+    """Eight random bits. They turn by the golden ratio in each update, so that errors cancel."""
+    return _leading(counter * -0x5EEC0BB1, 8)
+
+
 class _Code(NamedTuple):
     """KernelArgs from 0 up, as the leading bits of the float32 `number + offset`."""
 
@@ -61,7 +66,7 @@ class _Code(NamedTuple):
         last = float(np.int32(self.first + (self.levels - 1 << self.dropped_bits)).view("float32"))
         shifted = number + self.offset
         # Written so that NaN, too, becomes the last code.
-        bits = xp.bitcast(xp.where(~(shifted < last), last, shifted), "int32") - self.first
+        bits = xp.bitcast(xp.where(shifted < last, shifted, last), "int32") - self.first
         return xp.right_shift(bits + _leading(dither, self.dropped_bits), self.dropped_bits)
 
     def decode(self, code: Tensor) -> Tensor:

@@ -8,10 +8,17 @@ import numpy as np
 
 from tf_generic_adam._backend import xp
 from tf_generic_adam._backend.runtime import Runtime
-from tf_generic_adam._backend.tiling import Operands, Tiling, Workload, at_once, map_record
+from tf_generic_adam._backend.tiling import (
+    Operands,
+    Tiling,
+    Workload,
+    at_once,
+    entries_of,
+    map_record,
+)
 from tf_generic_adam._options.settings import Settings
 from tf_generic_adam._state.layout import SMALL, Block
-from tf_generic_adam._state.slot_variables import Held, SlotVariables
+from tf_generic_adam._state.slot_variables import BlockVariables, SlotVariables
 from tf_generic_adam._state.slots import Slots
 from tf_generic_adam._types import Gradient, Rows, Shape, Tensor, Variable
 from tf_generic_adam._update import kernels, packing
@@ -68,7 +75,12 @@ class KernelRunner(NamedTuple):
             return Operands(xp.cast(0, block.first.working_dtype), ~_touched(rows, block.shape))
 
     def run(
-        self, kernel: Kernel, block: Block, slots: Slots[Held], operands: Operands, args: KernelArgs
+        self,
+        kernel: Kernel,
+        block: Block,
+        slots: Slots[BlockVariables],
+        operands: Operands,
+        args: KernelArgs,
     ) -> None:
         """Writes the kernel's results to `slots`."""
         with self.runtime.on_device_of(self.first_weight(block)):
@@ -82,7 +94,12 @@ class KernelRunner(NamedTuple):
             self.runtime.run(function, slots, operands, args, owner, jit=jit, flat=flat)
 
     def _run_on_pack(
-        self, kernel: Kernel, pack: Block, slots: Slots[Held], operands: Operands, args: KernelArgs
+        self,
+        kernel: Kernel,
+        pack: Block,
+        slots: Slots[BlockVariables],
+        operands: Operands,
+        args: KernelArgs,
     ) -> None:
         """A pack's moments are one variable each. Its weights and averages must be joined."""
         runtime, on_cpu = self.runtime, self.runtime.is_on_cpu(self.first_weight(pack))
@@ -120,9 +137,11 @@ class KernelRunner(NamedTuple):
         if not self.runtime.can_scatter(self.first_weight(block)):
             return False
         if (count := rows.indices.shape[0]) is None:
-            return self.settings.lazy or block.shape[0] > USUAL_ROWS * 4
-        # Row by row, a value costs about 4 times as much as in a dense update.
-        return bool(block.shape[0] > count * 4)
+            count = 0 if self.settings.lazy else USUAL_ROWS
+        # Rows pay if they are this small a part of the table. For the exact rule, the choice
+        # is only how to read the gradient, and a GPU makes it dense cheaply.
+        ratio = 4 if self.settings.lazy or self.runtime.is_on_cpu(self.first_weight(block)) else 16
+        return bool(block.shape[0] > count * ratio)
 
     def _tiling(self, kernel: Kernel, block: Block, operands: Operands, jit: bool) -> Tiling:
         weight = self.first_weight(block)
@@ -132,7 +151,8 @@ class KernelRunner(NamedTuple):
         if kernel is not kernels.step or block.sizes[0] < SMALL:
             return at_once
         share = block.sizes[0] / self.slot_variables.layout.values
-        is_quantized = self.slot_variables.slots[block].momentum_and_velocity is not None
+        slots = self.slot_variables.slots[block]
+        is_quantized = bool(entries_of((slots.momentum_and_velocity, slots.weights_remainder)))
         return self.runtime.tiling(weight, Workload(share, is_quantized), jit)
 
 
@@ -157,7 +177,7 @@ def _on_block(kernel: Kernel, tiling: Tiling, with_barrier: bool) -> Callable[..
     return on_block
 
 
-def _can_step_without_weights(pack: Block, slots: Slots[Held], args: KernelArgs) -> bool:
+def _can_step_without_weights(pack: Block, slots: Slots[BlockVariables], args: KernelArgs) -> bool:
     """Whether the step is a plain addition to the weights, which then need not be joined."""
     has_decay = args.coefficients is not None and args.coefficients.decay is not None
     moments: Slots[Any] = slots._replace(weights=None)
