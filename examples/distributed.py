@@ -3,6 +3,8 @@
 python examples/distributed.py --cpu_replicas=2
 python -m tf_generic_adam.launch --workers=2 -- examples/distributed.py
 python -m tf_generic_adam.launch --workers=2 --ps=1 -- examples/distributed.py
+
+distributed_tfjob.yaml runs it under Kubeflow.
 """
 
 from common import data, export, models  # isort: skip

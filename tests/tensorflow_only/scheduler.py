@@ -93,17 +93,28 @@ def train(task, at, signalled):
         (FOLDER / "results.json").write_text(json.dumps([history.history, evaluated]))
 
 
+def fail(task, ending):
+    """Outside `fit`, a worker that gets SIGTERM leaves alone. Then the chief ends badly."""
+    cluster = cluster_of(distribute.get_strategy())
+    os.kill(int((FOLDER / "worker 1").read_text()), signal.SIGTERM)
+    while not cluster.dead("worker"):
+        time.sleep(0.1)
+    ending()
+
+
 def main():
     jobs, codes = {}, []
     for port, task in enumerate(TASKS, 2222):
         jobs.setdefault(task.split()[0], []).append(f"127.0.0.1:{port}")
-    for life in LIVES:
+    lives = [(train, *life) for life in LIVES]
+    lives += [(fail, lambda: sys.exit(3)), (fail, lambda: 1 / 0)] * HAS_PS
+    for script, *arguments in lives:
         pids = []
         for task in TASKS:
             if not (pid := os.fork()):
                 own = dict(zip(("type", "index"), task.split()))
                 os.environ["TF_CONFIG"] = json.dumps({"cluster": jobs, "task": own})
-                return train(task, *life)
+                return script(task, *arguments)
             (FOLDER / task).write_text(str(pid))
             pids.append(pid)
         codes.append([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids])

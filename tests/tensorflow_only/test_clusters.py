@@ -80,7 +80,9 @@ def test_killed_workers_lose_no_update_and_other_deaths_are_resumed_from(tmp_pat
 def test_sigterm_to_any_task_or_to_all_loses_no_round(kind, tasks, tmp_path):
     script = ROOT / "tests/tensorflow_only/scheduler.py"
     output = Launch("--workers=1", script, tmp_path, kind).finish()
-    assert json.loads((tmp_path / "codes.json").read_text()) == [[143] * tasks] * 3 + [[0] * tasks]
+    codes = json.loads((tmp_path / "codes.json").read_text())
+    assert codes[:4] == [[143] * tasks] * 3 + [[0] * tasks], output[-5000:]
+    assert kind != "ps" or codes[4:] == [[3, 3, 3, 143], [1, 1, 1, 143]]
     assert [int(n) for n in re.findall(r"round (\d+)\.", output)] == [*range(1, 41)]
     assert output.count("own handler of") == 2 + tasks and "no longer" not in output
     assert kind != "ps" or "Finding the place in the data" in output

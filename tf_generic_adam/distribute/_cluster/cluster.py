@@ -85,6 +85,9 @@ class Cluster:
         """Those of the `unreachable` tasks that are known not to run."""
         return [name for name, state in self._states(jobs).items() if state is _State.DEAD]
 
+    def answers(self, job: str, index: int) -> bool:
+        return _probe(self.jobs[job][index]) is _State.ANSWERS
+
     def _states(self, jobs: tuple[str, ...]) -> dict[str, _State]:
         others = {
             f"/job:{job}/task:{index} at {address}": address

@@ -37,7 +37,7 @@ def _wait_for_end(cluster: Cluster, sigterm: Sigterm) -> int:
     order = submit(_Mailbox(cluster, cluster.job, cluster.index).receive)
     chief_seen, has_told_chief = None, False
     while not concurrent.futures.wait([order], 1).done:
-        if not cluster.unreachable("chief"):
+        if cluster.answers("chief", 0):
             chief_seen = time.monotonic()
             if sigterm.received and not has_told_chief:
                 has_told_chief = _send(cluster, "chief", 0, f"{cluster.job} {cluster.index}")
@@ -49,7 +49,7 @@ def _wait_for_end(cluster: Cluster, sigterm: Sigterm) -> int:
     if order.result() == _LEAVE:
         return EXIT_CODE
     # The chief still uses the cluster while its interpreter clears up.
-    while not cluster.unreachable("chief"):
+    while cluster.answers("chief", 0):
         time.sleep(_POLL_SECONDS)
     return int(order.result())
 
@@ -88,8 +88,9 @@ def _listen(cluster: Cluster) -> None:
 def _send(cluster: Cluster, job: str, index: int, text: str) -> bool:
     """Sends a message, and returns whether it arrived."""
     with contextlib.suppress(tf.errors.OpError):
-        _Mailbox(cluster, job, index).send(text)
-        return True
+        if cluster.answers(job, index):
+            _Mailbox(cluster, job, index).send(text)
+            return True
     return False
 
 
