@@ -321,7 +321,9 @@ def run_to(epochs, folder, **options):
     """The run of each `tests/data/distribute_N`, after two epochs or, from version 3, 7 batches."""
     model = small_model(GenericAdam(0.01, gradient_accumulation_steps=4))
     data = tf.data.Dataset.from_tensor_slices(batches(5)).batch(8).repeat()
-    return model, distribute.fit(model, data, epochs, 3, checkpoint_dir=folder, verbose=0, **options)
+    return model, distribute.fit(
+        model, data, epochs, 3, checkpoint_dir=folder, verbose=0, **options
+    )
 
 
 @pytest.mark.parametrize("version, place", [(1, "epoch 2"), (2, "epoch 2"), (3, "batch 1 of")])
