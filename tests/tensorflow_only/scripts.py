@@ -29,7 +29,7 @@ class Launch:
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
         )
-        self._watchdog = threading.Timer(200, self.process.terminate)
+        self._watchdog = threading.Timer(200, self.process.send_signal, [signal.SIGINT])
         self._watchdog.daemon = True
         self._watchdog.start()
         self.output = ""

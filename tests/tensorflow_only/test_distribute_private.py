@@ -29,6 +29,7 @@ OWNERS = {
     "_value": lambda model: model.weights[0],
     "configure_coordination_service": lambda model: private.context(),
     "abort_collective_ops": lambda model: private.context(),
+    "_futures": lambda model: keras.callbacks.CallbackList(),
     "_saver": lambda model: tf.train.Checkpoint(),
     "_gather_serialized_tensors": lambda model: tf.train.Checkpoint()._saver,
     "_save_state": lambda model: private.saving_lib,
@@ -51,11 +52,6 @@ def test_attribute(name, model):
 def test_attribute_that_only_a_cluster_has(name, module):
     source = inspect.getsource(importlib.import_module(f"tensorflow.python.distribute.{module}"))
     assert f"self.{name} = " in source, f"`{name}` is gone: update _compat/distribute.py"
-
-
-def test_callbacks_on_other_threads_can_be_waited_for():
-    source = inspect.getsource(keras.callbacks.CallbackList)
-    assert "def _flush_futures" in source or "Executor" not in source
 
 
 def test_keras_hands_its_dataset_to_the_strategy(model):

@@ -121,9 +121,8 @@ def state_of(model: keras.Model) -> list[keras.Variable]:
 
 def finish_async_callbacks(callbacks: keras.callbacks.CallbackList) -> None:
     """Waits for the calls of `on_train_batch_end` that Keras has handed to other threads."""
-    # Older releases make all calls at once.
-    if hasattr(callbacks, "_flush_futures"):
-        callbacks._flush_futures()
+    for call in callbacks._futures:
+        call.result()
 
 
 def tensors_of(checkpoint: tf.train.Checkpoint) -> Iterator[tuple[str, tf.Tensor]]:
