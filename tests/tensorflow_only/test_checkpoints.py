@@ -15,6 +15,7 @@ from tf_generic_adam import GenericAdam, distribute
 from tf_generic_adam._saving import lease
 from tf_generic_adam.distribute._loop.batches import GlobalBatches
 from tf_generic_adam.distribute._loop.datasets import passes_are_independent
+from tf_generic_adam.distribute._loop.rereading import Rereading
 
 X, Y = batches(4)
 
@@ -132,7 +133,7 @@ def test_finished_epochs_of_a_plain_pipeline_are_not_read_again():
     for _ in range(3):
         source.begin()
         batches = iter(range(1, 5))
-        assert [source.skip(batches) for _ in range(5)] == [True] * 4 + [False]
+        assert [source.skip(batches, Rereading()) for _ in range(5)] == [True] * 4 + [False]
         read.append(4 - len(list(batches)))
     assert read == [4, 1, 1]
 
@@ -286,8 +287,7 @@ def test_a_second_run_is_refused(is_remote, tmp_path, monkeypatch):
             run(folder)
 
     run(folder, 2, callbacks=[LambdaCallback(on_epoch_end=second)])
-    if is_remote:
-        tf.io.write_file(f"{folder}/lease", "of a run that was killed")
+    tf.io.write_file(f"{folder}/lease", "of a run that was killed")
     resumed = run(folder, make=lambda: sgd_model(seed=7))
     assert_same_run(resumed, run(None))
 
@@ -317,18 +317,23 @@ def test_an_unusable_folder_is_refused_before_training(name, message, tmp_path, 
     assert int(model.optimizer.iterations) == 0 and not (tmp_path / name).exists()
 
 
-def run_to(epochs, folder):
-    """Each `tests/data/distribute_N` is what `run_to(2, folder)` wrote at version N."""
+def run_to(epochs, folder, **options):
+    """The run of each `tests/data/distribute_N`, after two epochs or, from version 3, 7 batches."""
     model = small_model(GenericAdam(0.01, gradient_accumulation_steps=4))
     data = tf.data.Dataset.from_tensor_slices(batches(5)).batch(8).repeat()
-    return model, distribute.fit(model, data, epochs, 3, checkpoint_dir=folder, verbose=0)
+    return model, distribute.fit(
+        model, data, epochs, 3, checkpoint_dir=folder, verbose=0, **options
+    )
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_released_checkpoint_resumes(version, tmp_path, capsys):
+@pytest.mark.parametrize("version, place", [(1, "epoch 2"), (2, "epoch 2"), (3, "batch 1 of")])
+def test_a_released_checkpoint_resumes(version, place, tmp_path, capsys):
     shutil.copytree(ROOT / f"tests/data/distribute_{version}", tmp_path / "released")
-    (resumed, history), (unbroken, _) = run_to(4, tmp_path / "released"), run_to(4, None)
-    assert history.epoch == [0, 1, 2, 3] and "Resuming at epoch 3" in capsys.readouterr().out
+    (resumed, history), (unbroken, whole) = run_to(4, tmp_path / "released"), run_to(4, None)
+    (said,) = [line for line in capsys.readouterr().out.splitlines() if "batches read" not in line]
+    assert said.startswith(f"Resuming at epoch 3, from the checkpoint of {place}")
+    assert history.epoch == [0, 1, 2, 3]
+    assert history.history["loss"] == pytest.approx(whole.history["loss"], rel=1e-5)
     assert_close(resumed.weights, unbroken.get_weights())
 
 
