@@ -35,6 +35,11 @@ def to_array(value: Variable | Tensor | np.ndarray) -> np.ndarray:
         return np.array(value)
     dtype = dtype_of(value)
     tensor = keras.ops.convert_to_tensor(value, dtype)
+    if keras.backend.backend() == "tensorflow":
+        # It may lie on a parameter server.
+        from tf_generic_adam._saving.slices import fetched
+
+        return fetched(tensor)
     if not getattr(tensor, "is_fully_addressable", True) and not tensor.is_fully_replicated:
         # On JAX, other processes hold parts of it. All of them must be making this call.
         from jax.experimental.multihost_utils import process_allgather

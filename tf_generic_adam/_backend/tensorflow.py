@@ -19,6 +19,7 @@ from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_repli
 from tf_generic_adam._backend.runtime import Context, Function, Runtime
 from tf_generic_adam._backend.tiling import Record, Tiling, Workload, at_once, map_record
 from tf_generic_adam._compat import xla
+from tf_generic_adam._saving.slices import sent
 from tf_generic_adam._types import Gradient, Operand, Rows, Tensor, TensorLike, Variable
 from tf_generic_adam._variables import is_overwritten, working_dtype
 
@@ -191,7 +192,8 @@ class BackendRuntime(Runtime):
 
     def initialize(self, variable: Variable, value: TensorLike) -> None:
         for local in _copies(variable):
-            local.assign(_cast(value, variable.dtype), read_value=False)
+            moved = sent(value, local.device) if isinstance(value, np.ndarray) else value
+            local.assign(_cast(moved, variable.dtype), read_value=False)
 
     def peek(self, variable: Variable) -> np.ndarray:
         with tf.init_scope():

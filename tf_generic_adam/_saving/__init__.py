@@ -1,1 +1,1 @@
-"""What checkpoints and exports share: their checks, and the lease on a bucket's folder."""
+"""What checkpoints and exports share: their checks, a folder's lease, and moving large tensors."""

@@ -21,7 +21,7 @@ from tf_generic_adam._state.slots import Storage, WeightSpec
 from tf_generic_adam._state.subclass_variables import ArraySpec
 from tf_generic_adam._state.transfer import LazyArray
 from tf_generic_adam._types import Variable
-from tf_generic_adam._variables import dtype_of
+from tf_generic_adam._variables import to_array
 
 VERSION = 3
 HEADER = "generic_adam"
@@ -164,6 +164,5 @@ def from_stored(entry: Any) -> np.ndarray:
 def checksum(values: Variable | np.ndarray) -> int:
     """The CRC-32 of the values' bytes."""
     if not isinstance(values, np.ndarray):
-        # `to_array` would copy it twice.
-        values = np.asarray(values.numpy(), dtype_of(values))
+        values = to_array(values)
     return zlib.crc32(values.reshape(-1).view(np.uint8).data)
