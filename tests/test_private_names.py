@@ -96,3 +96,4 @@ def test_tensorflows_own():
     assert hasattr(tf.Variable(0.0), "_copy_trackable_to_cpu")
     assert not checkpoint_context.in_async_metrics_context()
     assert hasattr(tf.Operation, "_set_attr")
+    assert hasattr(tf.Graph, "_variable_creator_scope")

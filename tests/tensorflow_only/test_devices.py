@@ -12,7 +12,7 @@ from keras.optimizers.schedules import CosineDecay
 from tensorflow.python.framework import kernels
 
 from tf_generic_adam import GenericAdam
-from tf_generic_adam._compat import xla
+from tf_generic_adam._compat import tensorflow as compat
 from tf_generic_adam.schedules import GeometricBeta, InversePowerDecay, PowerBeta
 
 SHAPES = [(2**16, 2), (2**15,), (5, 3), (3,)]
@@ -128,7 +128,7 @@ def test_the_host_waits_for_a_tables_ids_alone(options, dtype, as_on_a_gpu):
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
 def test_a_deterministic_gpu_gets_no_scatter_from_xla(is_deterministic, as_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(xla, "is_op_determinism_enabled", lambda: is_deterministic)
+    monkeypatch.setattr(compat, "is_op_determinism_enabled", lambda: is_deterministic)
     _, graph = trace(OPTIONS[5])
     compiled = " ".join(node.op for node, is_compiled in operations(graph) if is_compiled)
     assert ("Scatter" in compiled or "Segment" in compiled) != is_deterministic

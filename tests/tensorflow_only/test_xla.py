@@ -15,8 +15,8 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 from tf_generic_adam import GenericAdam
 from tf_generic_adam._backend import BackendRuntime, tensorflow_tiling
 from tf_generic_adam._backend.tiling import Workload, at_once
+from tf_generic_adam._compat.tensorflow import CAN_BE_ONE_KERNEL
 from tf_generic_adam._compat.versions import at_least
-from tf_generic_adam._compat.xla import CAN_BE_ONE_KERNEL
 from tf_generic_adam._update import rule
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 # Smaller tensors share a collective. A larger one is not worth copying into a pack.
 _PACKED_VALUES = 2**20
+_SPARE_INDEX = -(2**63)
 
 
 def sum_over_replicas(values: Any) -> Any:
@@ -21,8 +22,7 @@ def sum_over_replicas(values: Any) -> Any:
     packs: dict[object, dict[int, tf.Tensor]] = collections.defaultdict(dict)
     for i, value in enumerate(flat):
         if isinstance(value, tf.IndexedSlices):
-            indices, rows = map(join_over_replicas, (value.indices, value.values))
-            flat[i] = tf.IndexedSlices(rows, indices, value.dense_shape)
+            flat[i] = _joined_slices(value)
         elif value is not None:
             sent = _widened(value)
             is_large = (sent.shape.num_elements() or 0) > _PACKED_VALUES
@@ -36,15 +36,29 @@ def sum_over_replicas(values: Any) -> Any:
 def join_over_replicas(rows: tf.Tensor) -> tf.Tensor:
     """The rows of all replicas, in the replicas' order. Any of them may have none."""
     context = tf.distribute.get_replica_context()
-    # A collective crashes on empty tensors, so each replica adds a row that is dropped again.
-    sent = _widened(rows)
-    spare = tf.zeros(tf.concat([[1], tf.shape(sent)[1:]], 0), sent.dtype)
-    joined = context.all_gather(tf.concat([sent, spare], 0), axis=0)
+    joined = _gathered(rows, 0)
     own = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync, dtype="int64")
     counts = context.all_reduce("SUM", own * tf.shape(rows, tf.int64)[0])
     parts = tf.split(joined, counts + 1, num=context.num_replicas_in_sync)
     kept = tf.cast(tf.concat([part[:-1] for part in parts], 0), rows.dtype)
     return tf.ensure_shape(kept, [None, *rows.shape[1:]])
+
+
+def _joined_slices(own: tf.IndexedSlices) -> tf.IndexedSlices:
+    """The spare rows are told by their index, so the host needs the indices and no counts."""
+    indices, rows = _gathered(own.indices, _SPARE_INDEX), _gathered(own.values, 0)
+    with tf.device("/device:CPU:0"):
+        kept = tf.where(indices != _SPARE_INDEX)[:, 0]
+        indices = tf.cast(tf.gather(indices, kept), own.indices.dtype)
+    rows = tf.ensure_shape(tf.gather(rows, kept), [None, *own.values.shape[1:]])
+    return tf.IndexedSlices(tf.cast(rows, own.values.dtype), indices, own.dense_shape)
+
+
+def _gathered(rows: tf.Tensor, fill: int) -> tf.Tensor:
+    """All replicas' rows, with a spare one after each's: a collective crashes on empty tensors."""
+    sent = _widened(rows)
+    spare = tf.fill(tf.concat([[1], tf.shape(sent)[1:]], 0), tf.constant(fill, sent.dtype))
+    return tf.distribute.get_replica_context().all_gather(tf.concat([sent, spare], 0), axis=0)
 
 
 def _widened(value: tf.Tensor) -> tf.Tensor:

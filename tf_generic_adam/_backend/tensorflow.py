@@ -17,15 +17,16 @@ from tf_generic_adam._backend import tensorflow_tiling as tilings
 from tf_generic_adam._backend.arrays import Arrays, count_by_constants
 from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_replicas
 from tf_generic_adam._backend.runtime import Context, Function, Runtime
+from tf_generic_adam._backend.tensorflow_dtypes import any_dtype
 from tf_generic_adam._backend.tiling import Record, Tiling, Workload, at_once, map_record
-from tf_generic_adam._compat import xla
+from tf_generic_adam._compat import tensorflow as compat
 from tf_generic_adam._saving.slices import sent
 from tf_generic_adam._types import Gradient, Operand, Rows, Tensor, TensorLike, Variable
 from tf_generic_adam._variables import is_overwritten, working_dtype
 
 # Tiles use one core for a variable, and are as quick as about this many cores without them.
 # Where their loop cannot be one kernel, they only serve to save memory.
-CORES_THAT_TILES_REPLACE = 2 if xla.CAN_BE_ONE_KERNEL else 0
+CORES_THAT_TILES_REPLACE = 2 if compat.CAN_BE_ONE_KERNEL else 0
 
 
 def _threads() -> int:
@@ -72,10 +73,10 @@ ARRAYS: Arrays = Arrays(
     sum=tf.reduce_sum,
     segment_sum=tf.math.unsorted_segment_sum,
     squared_size=lambda x: 2 * tf.nn.l2_loss(x),
-    is_fusing=xla.is_tracing_for_xla,
-    may_branch_on=lambda x: not xla.is_tracing_for_xla(),
+    is_fusing=compat.is_tracing_for_xla,
+    may_branch_on=lambda x: not compat.is_tracing_for_xla(),
     cond=tf.cond,
-    barrier=lambda x: tf.ensure_shape(xla.optimization_barrier(x)[0], x.shape),
+    barrier=lambda x: tf.ensure_shape(compat.optimization_barrier(x)[0], x.shape),
     cast=_cast,
     bitcast=tf.bitcast,
     float16_bits=lambda x: tf.cast(tf.bitcast(x, tf.int16), tf.int32),
@@ -172,8 +173,15 @@ class BackendRuntime(Runtime):
         with tf.init_scope(), self.strategy.scope() if enter else contextlib.nullcontext():
             yield
 
-    def placed_with(self, variable: Variable) -> Context:
-        return cast(Context, self.strategy.extended.colocate_vars_with(_native(variable)))
+    @contextlib.contextmanager
+    def placed_with(self, variable: Variable) -> Iterator[None]:
+        # Remainders are small integers, which TensorFlow's own strategy cannot send.
+        is_sent = isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy)
+        with (
+            self.strategy.extended.colocate_vars_with(_native(variable)),
+            any_dtype() if is_sent else contextlib.nullcontext(),
+        ):
+            yield
 
     def check_can_shard_state(self) -> None:
         if self.replicas() > 1:
@@ -223,7 +231,7 @@ class BackendRuntime(Runtime):
 
     def can_scatter(self, variable: Variable) -> bool:
         # To be deterministic on a GPU, XLA may write one row after another.
-        return self.is_on_cpu(variable) or not xla.is_op_determinism_enabled()
+        return self.is_on_cpu(variable) or not compat.is_op_determinism_enabled()
 
     def merged(self, rows: Rows, variable: Variable) -> Rows:
         with self._on_host_of(variable):
@@ -265,7 +273,7 @@ class BackendRuntime(Runtime):
                 with (
                     # `enable_check_numerics` would add operations that XLA cannot compile, and
                     # take the rule's own infinities for faults. It still sees all gradients.
-                    xla.without_op_callbacks(),
+                    compat.without_op_callbacks(),
                     runtime.on_device_of(variables[0]),
                     # Nothing may change before the gradients have passed their checks.
                     tf.control_dependencies(runtime._checks(local, variables)),
@@ -327,7 +335,7 @@ class BackendRuntime(Runtime):
         return tilings.in_shared_tiles(threads) if cores > 1.5 else tilings.in_tiles
 
     def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
-        pays = jit and self.is_on_cpu(variable) and xla.CAN_BE_ONE_KERNEL
+        pays = jit and self.is_on_cpu(variable) and compat.CAN_BE_ONE_KERNEL
         return tilings.row_by_row if pays else tilings.gathered_rows
 
     def run(
@@ -348,7 +356,7 @@ class BackendRuntime(Runtime):
         variables: Sequence[Variable],
         is_nested: bool,
     ) -> None:
-        if not xla.is_tracing_for_xla():
+        if not compat.is_tracing_for_xla():
             tf.cond(condition, action, lambda: None)
             return
 

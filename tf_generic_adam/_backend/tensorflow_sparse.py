@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_generic_adam._compat.xla import is_tracing_for_xla
+from tf_generic_adam._compat.tensorflow import is_tracing_for_xla
 from tf_generic_adam._types import Tensor, Variable
 from tf_generic_adam._variables import path_of
 

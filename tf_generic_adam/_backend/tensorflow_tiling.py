@@ -20,7 +20,7 @@ from tf_generic_adam._backend.tiling import (
     entries_of,
     map_record,
 )
-from tf_generic_adam._compat.xla import (
+from tf_generic_adam._compat.tensorflow import (
     CAN_BE_ONE_KERNEL,
     as_one_kernel,
     dynamic_slice,

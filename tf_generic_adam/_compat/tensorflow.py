@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, optimization_barrier
@@ -35,6 +36,12 @@ def without_op_callbacks() -> Iterator[None]:
     finally:
         for callback in callbacks:
             context().add_op_callback(callback)
+
+
+def last_variable_creator(creator: Callable[..., tf.Variable]) -> Any:
+    """As `tf.variable_creator_scope`, for a creator that runs after those of any strategy."""
+    # A strategy's has the priority 100. That of `tf.function`, which calls no other, has 50.
+    return tf.compat.v1.get_default_graph()._variable_creator_scope(creator, priority=99)
 
 
 def as_one_kernel(
