@@ -56,3 +56,12 @@ def layers_of(model: keras.Model) -> list[keras.Layer]:
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """The compiled optimizer, and any other in an attribute of the model or of a layer."""
     return find(model, keras.Optimizer)
+
+
+def inner_optimizers(optimizers: list[keras.Optimizer]) -> list[keras.Optimizer]:
+    """Those inside wrappers such as a `MultiOptimizer` or a `LossScaleOptimizer`, at any depth."""
+
+    def attributes(value: object) -> Iterable[object]:
+        return vars(value).values() if isinstance(value, keras.Optimizer) else ()
+
+    return find(optimizers, keras.Optimizer, contents=attributes)[len(optimizers) :]

@@ -363,13 +363,15 @@ class GenericAdam(keras.optimizers.Optimizer):
         saving.snapshot(self._restorer).write(store)
 
     def load_own_variables(self, store: compat.Store) -> None:
-        # Keras loads a model's own optimizer after its layers.
+        # Keras loads a model's own optimizer after its layers. Any other may come before them, and
+        # must find the weights in the file, to start new averages at them.
         if compat.path_in_file(store).split("/")[0] == "optimizer":
             kind, weights = LoadKind.WEIGHTS_FILE_AFTER_LAYERS, None
         else:
             kind = LoadKind.WEIGHTS_FILE
             weights = SavedWeights(functools.partial(compat.arrays_in_file, store))
         if self._restorer.load(store, kind, weights):
+            # This does nothing for a later version.
             version_1.restore_loss_scale(self, store)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -342,3 +342,14 @@ def test_a_truncated_version_1_file_is_named(tmp_path):
     (tmp_path / "x").rename(tmp_path / "latest.weights.h5")
     with pytest.raises(ValueError, match="latest.weights.h5 is damaged"):
         run_to(4, tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="not in this Keras")
+@pytest.mark.parametrize("wrap", [lambda inner: inner, keras.optimizers.LossScaleOptimizer])
+def test_the_optimizers_inside_a_multi_optimizer_resume(wrap, tmp_path):
+    def make():
+        routes = keras.optimizers.OptimizerMap(GenericAdam(), {".*bias": keras.optimizers.Adam()})
+        return small_model(wrap(keras.optimizers.MultiOptimizer(routes)))
+
+    run(tmp_path, 1, make)
+    assert_same_run(run(tmp_path, 2, make), run(None, 2, make))

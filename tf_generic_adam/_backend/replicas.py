@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-# Smaller tensors share a collective. A larger one is not worth copying into a pack.
-_PACKED_VALUES = 2**20
+# Smaller tensors share a collective. A larger one is not worth copying into a bucket.
+_BUCKETED_VALUES = 2**20
 _SPARE_INDEX = -(2**63)
 
 
@@ -19,16 +19,16 @@ def sum_over_replicas(values: Any) -> Any:
     if context is None or context.num_replicas_in_sync == 1:
         return values
     flat = tf.nest.flatten(values)
-    packs: dict[object, dict[int, tf.Tensor]] = collections.defaultdict(dict)
+    buckets: dict[object, dict[int, tf.Tensor]] = collections.defaultdict(dict)
     for i, value in enumerate(flat):
         if isinstance(value, tf.IndexedSlices):
             flat[i] = _joined_slices(value)
         elif value is not None:
             sent = _widened(value)
-            is_large = (sent.shape.num_elements() or 0) > _PACKED_VALUES
-            packs[i if is_large else sent.dtype.name][i] = sent
-    for pack in packs.values():
-        for i, total in context.all_reduce("SUM", pack).items():
+            is_large = (sent.shape.num_elements() or 0) > _BUCKETED_VALUES
+            buckets[i if is_large else sent.dtype.name][i] = sent
+    for bucket in buckets.values():
+        for i, total in context.all_reduce("SUM", bucket).items():
             flat[i] = tf.ensure_shape(tf.cast(total, flat[i].dtype), flat[i].shape)
     return tf.nest.pack_sequence_as(values, flat)
 
@@ -37,11 +37,17 @@ def join_over_replicas(rows: tf.Tensor) -> tf.Tensor:
     """The rows of all replicas, in the replicas' order. Any of them may have none."""
     context = tf.distribute.get_replica_context()
     joined = _gathered(rows, 0)
-    own = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync, dtype="int64")
-    counts = context.all_reduce("SUM", own * tf.shape(rows, tf.int64)[0])
+    counts = stack_over_replicas(tf.shape(rows, tf.int64)[0])
     parts = tf.split(joined, counts + 1, num=context.num_replicas_in_sync)
     kept = tf.cast(tf.concat([part[:-1] for part in parts], 0), rows.dtype)
     return tf.ensure_shape(kept, [None, *rows.shape[1:]])
+
+
+def stack_over_replicas(value: tf.Tensor) -> tf.Tensor:
+    """Every replica's `value`, of one shape, in a single collective."""
+    context = tf.distribute.get_replica_context()
+    own = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync)
+    return sum_over_replicas(tf.cast(own, value.dtype)[(..., *[None] * value.shape.rank)] * value)
 
 
 def _joined_slices(own: tf.IndexedSlices) -> tf.IndexedSlices:

@@ -57,21 +57,21 @@ class Restorer:
         self._earlier_rates: list[rates.RateRecord] = []
 
     def load(
-        self, store: Mapping[str, Any], kind: LoadKind, weights: SavedWeights | None = None
+        self, store: Mapping[str, Any], kind: LoadKind, in_file: SavedWeights | None = None
     ) -> bool:
         """Restores the state in `store`, or warns why not. Returns whether it did.
 
-        `weights` are the model's in the same file, if they may not have been loaded yet.
+        `in_file` has the model's weights in the same file, if they may not have been loaded yet.
         """
         try:
             saved = reading.read(store)
         except Unreadable as problem:
             self.skip(str(problem))
             return False
-        return self.restore(saved, kind, weights)
+        return self.restore(saved, kind, in_file)
 
     def restore(
-        self, saved: SavedState | None, kind: LoadKind, weights: SavedWeights | None = None
+        self, saved: SavedState | None, kind: LoadKind, in_file: SavedWeights | None = None
     ) -> bool:
         """As `load`, for a state that has been read."""
         state, slots = self.state, self.state.slot_variables
@@ -97,8 +97,8 @@ class Restorer:
         elif (positions := self._match(header, slots.weights, kind)) is None:
             return False
         else:
-            weights, root = weights or SavedWeights(), state.initial_root
-            slots.assign_all(convert(saved, weights, positions, slots.weights, slots.layout, root))
+            in_file, root = in_file or SavedWeights(), state.initial_root
+            slots.assign_all(convert(saved, in_file, positions, slots.weights, slots.layout, root))
 
         self._assign_scalars(header.scalars)
         self._assign_subclass_variables(saved)
@@ -126,7 +126,7 @@ class Restorer:
         self.state.reset()
 
     def skip(self, problem: str) -> None:
-        """Leaves aside a saved state that cannot be used."""
+        """Leaves aside a saved state that cannot be used, and resets a built optimizer."""
         if self.state.slot_variables:
             # A wrapper with as many variables may have assigned them by position already.
             self.reset()
@@ -174,6 +174,7 @@ class Restorer:
         self, header: Header, arrays: dict[str, np.ndarray], kind: LoadKind
     ) -> None:
         state = self.state
+        # Named so that code that zeroes the moments by their names finds it too.
         flag = state.new_variable("loaded_momentum_and_velocity", (), "float32")
         state.runtime.initialize(flag, 1)
         added = [to_array(variable) for variable in state.subclass_variables.variables]

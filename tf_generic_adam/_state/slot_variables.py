@@ -133,13 +133,16 @@ class SlotVariables:
     def averages(self) -> list[Variable | None]:
         return [self._variables_of(i).average for i in range(len(self.weights))]
 
-    @property
-    def velocity_marker(self) -> Variable:
-        """A scalar that is 0 only if a user has emptied the moments since the last update.
+    def take_were_zeroed(self, runtime: Runtime) -> Tensor:
+        """Whether a user has zeroed the moments since this was last asked, inside an update.
 
-        It is the first shape code. Code that finds v by its name, to zero it, finds this too.
+        Reading v to find out would take a pass over it. But code that finds v by its name also
+        finds the first shape code, which is named "velocity_marker" for that, and is never 0.
         """
-        return self.shape_codes[0]
+        marker = self.shape_codes[0]
+        were_zeroed = runtime.read(marker) == 0.0
+        runtime.write(marker, xp.cast(self.layout.weights[0].shape_code, "float32"))
+        return were_zeroed
 
     def read(self, key: str) -> np.ndarray | None:
         return to_array(self.by_key[key]) if key in self.by_key else None

@@ -72,18 +72,19 @@ def step(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Te
     weights = slots.weights
     if weights is not None:
         weights = _true_value(weights, slots.weights_remainder, dtype)
-    tiling: Slots[Writer] = Slots(*operands.write or ())
+    # A tiling may offer to write some slots at once. The rule's `SlotWriters` say why.
+    offered: Slots[Writer] = Slots(*operands.write or ())
 
-    def writer(before: Tensor | None, store: Writer | None) -> Writer:
-        # What would be rounded is stored last, since the rule goes on with all its digits.
-        if store is None or before is None or dtype_of(before) != dtype:
+    def masked(write: Writer | None, before: Tensor | None) -> Writer:
+        # What would be rounded is written last, since the rule goes on with all its digits.
+        if write is None or before is None or dtype_of(before) != dtype:
             return lambda value: value
-        return lambda value: store(_where_allowed(value, before, operands, args))
+        return lambda value: write(_where_allowed(value, before, operands, args))
 
     writers = rule.SlotWriters(
-        writer(slots.momentum, tiling.momentum),
-        writer(slots.velocity_root, tiling.velocity_root),
-        writer(slots.max_velocity_root, tiling.max_velocity_root),
+        masked(offered.momentum, slots.momentum),
+        masked(offered.velocity_root, slots.velocity_root),
+        masked(offered.max_velocity_root, slots.max_velocity_root),
     )
     old = _moments_in(slots, args, dtype)
     change, moments = rule.adam(weights, old, gradient, present(args.coefficients), writers)
@@ -91,7 +92,7 @@ def step(slots: Slots[Tensor], operands: Operands, args: KernelArgs) -> Slots[Te
     if weights is None:
         unchanged = slots._replace(weights=xp.zeros_like(change))
         return _masked(new._replace(weights=change), unchanged, operands, args)
-    moved = writer(slots.weights, tiling.weights)(weights + change)
+    moved = masked(offered.weights, slots.weights)(weights + change)
     rounded, rest = _stored(moved, present(slots.weights), slots.weights_remainder, operands, args)
     return _masked(new._replace(weights=rounded, weights_remainder=rest), slots, operands, args)
 

@@ -153,13 +153,9 @@ class Update:
 
     def _log_products(self, step: Tensor) -> Tensor:
         """The products so far. They start again if a user has zeroed the step and the moments."""
+        were_zeroed = self.slot_variables.take_were_zeroed(self.runtime)
         log_products = self.runtime.read(self.slot_variables.log_products)
-        marker = self.slot_variables.velocity_marker
-        is_restart = (step == 0) & (self.runtime.read(marker) == 0.0)
-        self.runtime.write(
-            marker, xp.cast(self.slot_variables.layout.weights[0].shape_code, "float32")
-        )
-        return xp.where(is_restart, 0.0, log_products)
+        return xp.where((step == 0) & were_zeroed, 0.0, log_products)
 
     def _step(
         self,
@@ -183,10 +179,7 @@ class Update:
             step=step if settings.state_dtype else None,
         )
         if gradients.ends_window:
-            # Always true, but XLA cannot know. Given plain zeros, it would write them too early,
-            # and keep a copy of the sums for the step.
-            negative = present(gradients.scale) * xp.max(new_products)
-            args = args._replace(empties=(negative <= 0.0) | ~xp.isfinite(negative))
+            args = args._replace(empties=_opaque_true(present(gradients.scale), new_products))
         if settings.initial_accumulator_value:
             # The slots start at v_0, unless a user has zeroed them.
             root = precise(settings.initial_accumulator_value**0.5)
@@ -251,6 +244,16 @@ class Update:
     def _when(self, condition: Tensor, action: Callable[[], None]) -> None:
         variables = self.slot_variables.weights + self.state.variables
         self.runtime.when(condition, action, variables, is_nested=self._is_loss_scaled)
+
+
+def _opaque_true(scale: Tensor, log_products: Tensor) -> Tensor:
+    """True, in a form that XLA can only compute once it has the gradients' scale.
+
+    Given plain zeros for a window's sums, XLA would write them before the step has read the sums,
+    and keep a copy for it. A scale is never negative and the logs are never positive.
+    """
+    product = scale * xp.max(log_products)
+    return (product <= 0.0) | ~xp.isfinite(product)
 
 
 def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:

@@ -48,7 +48,7 @@ def fit(
     checkpoint_interval: float | None = 600,
     **arguments: Any,
 ) -> keras.callbacks.History:
-    """Runs `model.fit` so that s workers equal one process on the joined batch.
+    """Runs `model.fit` so that any number of workers equal one process on the joined batch.
 
     >>> from tf_generic_adam import GenericAdam, distribute
     >>> with distribute.get_strategy(cpu_replicas=2).scope():

@@ -10,11 +10,12 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import h5py
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_generic_adam._compat.distribute import is_seed, state_of, tensors_of
-from tf_generic_adam._objects import optimizers_of
+from tf_generic_adam._objects import inner_optimizers, optimizers_of
 from tf_generic_adam._saving.finite import first_nonfinite
 from tf_generic_adam._saving.paths import checked_folder, is_url, names_in
 from tf_generic_adam._saving.slices import sent
@@ -94,13 +95,15 @@ class Checkpoints:
         self._downloads.close()
         if self._runner.is_chief:
             self._runner.with_variables(self._clear_up)
+        # The workers wait for each other here, however long the chief takes.
         self._runner.all_gather(0, is_timed=False)
         self.restart_clock()
 
     def _clear_up(self) -> None:
         if self._latest and not files.is_finished(self.folder, self._latest):
             self._finish(self._latest)
-        # Damaged later ones stay until the next save, in case the fault was a passing one.
+        # Damaged later ones stay until the next save, in case the fault was a passing one. So
+        # does the one before the latest. The list begins with the newest.
         whole = files.checkpoints_among(names_in(self.folder))
         count = whole.index(self._latest) + 2 if self._latest else 0
         files.remove_all_but(self.folder, whole[:count])
@@ -135,7 +138,12 @@ class Checkpoints:
     def _checkpoint(self) -> tf.train.Checkpoint:
         # By position: Keras numbers names afresh, and its weights file merges LoRA's factors.
         variables = [variable.value for variable in self._state]
-        return tf.train.Checkpoint(variables=variables, optimizers=optimizers_of(self._model))
+        return tf.train.Checkpoint(variables=variables, **self._optimizers())
+
+    def _optimizers(self) -> dict[str, list[keras.Optimizer]]:
+        # By itself, a `tf.train.Checkpoint` would not look inside a `MultiOptimizer`.
+        outer = optimizers_of(self._model)
+        return {"optimizers": outer, "inner": inner_optimizers(outer)}
 
     def _finish(self, name: Name) -> None:
         """Writes the files that follow the latest checkpoint, whose state the model has."""
@@ -202,7 +210,11 @@ class Checkpoints:
                     array = np.asarray(reader.get_tensor(key_of(f"variables/{i}")))
                     variable.assign(sent(array, variable.value.device))
                     del array
-                optimizers = tf.train.Checkpoint(optimizers=optimizers_of(self._model))
+                parts = self._optimizers()
+                # Version 2 has no such part.
+                if not any(key.startswith("inner/") for key in reader.get_variable_to_shape_map()):
+                    del parts["inner"]
+                optimizers = tf.train.Checkpoint(**parts)
                 optimizers.read(path, options).expect_partial().assert_existing_objects_matched()
 
         self._latest, self._record = name, record

@@ -19,4 +19,6 @@ class Rereading:
         self._batches += batches
         if self._prints and time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _REPORT_SECONDS
-            print(f"Finding the place in the data: {self._batches:,} batches read.", flush=True)
+            print(
+                f"Still finding the place in the data: {self._batches:,} batches read.", flush=True
+            )

@@ -6,7 +6,11 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._backend.replicas import join_over_replicas, sum_over_replicas
+from tf_generic_adam._backend.replicas import (
+    join_over_replicas,
+    stack_over_replicas,
+    sum_over_replicas,
+)
 from tf_generic_adam._compat.distribute import own_losses_kept
 from tf_generic_adam.distribute._cluster.cluster import Cluster
 from tf_generic_adam.distribute._loop.batches import BatchSource, InputPipeline
@@ -88,7 +92,7 @@ class MultiWorkerRunner(MirroredRunner):
     @functools.cached_property
     def _gather_function(self) -> Callable[[tf.Tensor], tf.Tensor]:
         def gather(number: tf.Tensor) -> tf.Tensor:
-            numbers = self.strategy.run(lambda: _stacked(number))
+            numbers = self.strategy.run(lambda: stack_over_replicas(number))
             return self.strategy.experimental_local_results(numbers)[0]
 
         spec = tf.TensorSpec((), tf.int64)
@@ -107,7 +111,7 @@ class _MirroredCollectives(Collectives):
 
     def all_gather(self, value: tf.Tensor) -> list[tf.Tensor]:
         with self._context, own_losses_kept(self._model):
-            shapes = _stacked(tf.shape(value))
+            shapes = stack_over_replicas(tf.shape(value))
             flat = join_over_replicas(tf.reshape(value, [-1]))
         parts = tf.split(flat, tf.reduce_prod(shapes, 1), num=self.count)
         return [tf.reshape(part, shapes[i]) for i, part in enumerate(parts)]
@@ -122,13 +126,6 @@ class _MirroredCollectives(Collectives):
 
         with self._context, own_losses_kept(self._model):
             self._context.merge_call(merge, args=(sum_over_replicas(changes),))
-
-
-def _stacked(value: tf.Tensor) -> tf.Tensor:
-    """Every replica's `value`, of one shape, in a single collective."""
-    context = tf.distribute.get_replica_context()
-    own = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync)
-    return sum_over_replicas(tf.cast(own, value.dtype)[(..., *[None] * value.shape.rank)] * value)
 
 
 def _local_replicas(strategy: tf.distribute.Strategy) -> int:

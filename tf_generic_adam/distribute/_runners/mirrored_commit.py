@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_generic_adam._objects import held
+from tf_generic_adam._objects import inner_optimizers
 from tf_generic_adam.distribute._step.changes import (
     Changes,
     Counts,
@@ -82,7 +82,7 @@ def _updates_in_branch(optimizer: keras.Optimizer) -> bool:
         return False
     if optimizer.gradient_accumulation_steps or optimizer.ema_overwrite_frequency:
         return True
-    inner = held(vars(optimizer), keras.Optimizer)
+    inner = inner_optimizers([optimizer])
     return any(
         _updates_in_branch(x) or isinstance(x, keras.optimizers.LossScaleOptimizer) for x in inner
     )

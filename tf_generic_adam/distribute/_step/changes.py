@@ -1,7 +1,10 @@
 """What a step would change, as tensors that need only be summed over the replicas.
 
 A step changes nothing by itself. Each replica's `Changes` are summed, and `commit` then makes
-them once. To get a mean by examples from a sum, each value is first `weighted` by its replica's
+them once. A custom step on mirrored replicas may need new weights before it ends, so each of its
+optimizer calls is summed and committed at once.
+
+To get a mean by examples from a sum, each value is first `weighted` by its replica's
 number of examples, and the sum is `divided` by their total.
 """
 
