@@ -7,7 +7,9 @@ from helpers import (
     apply,
     assert_same,
     no_warnings,
+    small_model,
     tensorflow_only,
+    train,
     value,
     variables,
 )
@@ -128,3 +130,22 @@ def test_from_adam_with_changes():
     assert_same(slots(changed, "average"), weights)
     with pytest.raises(ValueError, match="Use `learning_rate`"):
         GenericAdam.from_adam(stock, lr=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")  # Keras' own, of the loss scale.
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("adds_wrapper", [False, True])
+def test_mixed_float16_adds_or_drops_its_wrapper(adds_wrapper, built, tmp_path):
+    saved, loaded = GenericAdam(0.05), GenericAdam(0.05)
+    wrap = keras.optimizers.LossScaleOptimizer
+    model, other = map(
+        small_model, (saved, wrap(loaded)) if adds_wrapper else (wrap(saved), loaded)
+    )
+    train(model, 3)
+    model.save_weights(tmp_path / "model.weights.h5")
+    if built:
+        other.optimizer.build(other.trainable_variables)
+    other.load_weights(tmp_path / "model.weights.h5")
+    loaded.build(other.trainable_variables)
+    assert int(loaded.iterations) == 3
+    assert_same(loaded.moments(other.weights[0]), saved.moments(model.weights[0]))

@@ -224,3 +224,11 @@ def test_another_backend_is_refused_by_name(backend, monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: backend)
     with pytest.raises(ImportError, match=f"'tensorflow', 'jax' and 'torch'.*'{backend}'"):
         runpy.run_path(_backend.__file__)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="only there does `fit` take the variables' values")
+def test_an_error_in_a_later_fit_is_not_hidden():
+    model = small_model(GenericAdam(use_ema=True))
+    train(model, 1)
+    with pytest.raises(ValueError, match="Input 0.*incompatible"):
+        model.fit(np.ones((8, 5)), np.ones((8, 4)), verbose=0)

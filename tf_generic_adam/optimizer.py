@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import keras
 import numpy as np
@@ -20,6 +20,7 @@ from tf_generic_adam._serialization import saving, stock, version_1, weight_list
 from tf_generic_adam._serialization.checkpoint import CheckpointContent
 from tf_generic_adam._serialization.matching import LoadKind
 from tf_generic_adam._serialization.restore import Restorer
+from tf_generic_adam._serialization.saved import HEADER
 from tf_generic_adam._serialization.saved_weights import SavedWeights
 from tf_generic_adam._state.optimizer_state import OptimizerState
 from tf_generic_adam._state.slot_variables import SlotVariables, VariableMaker
@@ -238,7 +239,8 @@ class GenericAdam(keras.optimizers.Optimizer):
         It also raises what a compiled step could not: that a schedule has left its range.
         """
         state, runtime = self._state, self._state.runtime
-        if state.slot_variables is None:
+        # `fit` also calls this as it fails, and that error must not be hidden by another.
+        if state.slot_variables is None or not runtime.has_value(state.iterations):
             return
         if not runtime.is_tracing(state.iterations):
             state.check_no_update_was_lost()
@@ -312,7 +314,8 @@ class GenericAdam(keras.optimizers.Optimizer):
         is_variable = self._state.runtime.is_variable
         is_list = isinstance(variables, Iterable) and not is_variable(variables)
         if not (is_list and all(map(is_variable, variables := list(variables)))):
-            _checks.refuse("variables", variables, "a list such as `layer.trainable_variables`")
+            shown = path_of(cast(Variable, variables)) if is_variable(variables) else variables
+            _checks.refuse("variables", shown, "a list such as `layer.trainable_variables`")
         self._built_state("reset")
         self._state.reset_slots({self._position(variable) for variable in variables})
 
@@ -363,6 +366,7 @@ class GenericAdam(keras.optimizers.Optimizer):
         saving.snapshot(self._restorer).write(store)
 
     def load_own_variables(self, store: compat.Store) -> None:
+        store = compat.across_loss_scaler(store, HEADER)
         # Keras loads a model's own optimizer after its layers. Any other may come before them, and
         # must find the weights in the file, to start new averages at them.
         if compat.path_in_file(store).split("/")[0] == "optimizer":

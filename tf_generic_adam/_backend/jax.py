@@ -63,8 +63,14 @@ class BackendRuntime(Runtime):
         else:
             variable.assign(jax.device_put(np.array(value, variable.dtype)))
 
+    def has_value(self, variable: Variable) -> bool:
+        try:
+            return variable.value is not None
+        except TypeError:
+            return False
+
     def peek(self, variable: Variable) -> np.ndarray | None:
-        # Within an epoch, `fit` takes the values out of the variables.
+        # Within an epoch, `fit` takes the values out of the variables, or donates them.
         try:
             return np.asarray(variable.value)
         except (TypeError, RuntimeError):

@@ -58,6 +58,10 @@ class Runtime:
         """The variable's value, unless a compiled function holds it at the moment."""
         return to_array(variable)
 
+    def has_value(self, variable: Variable) -> bool:
+        """False while `fit` has taken the values out of the variables, as it does on JAX."""
+        return True
+
     def key(self, variable: Variable) -> Hashable:
         """What identifies a variable for as long as it lives."""
         return id(variable)

@@ -91,6 +91,22 @@ def path_in_file(store: Store) -> str:
     return str(store._h5_entry_path if at_least(keras.__version__, 3, 10) else store.path)
 
 
+def across_loss_scaler(store: Any, key: str) -> Store:
+    """`store`, or the part of its file that has `key` if only one side has a `LossScaleOptimizer`.
+
+    `mixed_float16` adds that wrapper, which moves the optimizer one level down in the file.
+    """
+    if not (path := path_in_file(store)):
+        return store
+    is_wrapped = path.endswith("/inner_optimizer")
+    other = path.removesuffix("/inner_optimizer") if is_wrapped else f"{path}/inner_optimizer"
+    if f"{path}/vars/{key}" in store.h5_file or f"{other}/vars/{key}" not in store.h5_file:
+        return store
+    if at_least(keras.__version__, 3, 10):
+        return store.get(other)
+    return type(store)(store.h5_file, other, mode="r")
+
+
 def arrays_in_file(store: Store, shape: Shape) -> list[Callable[[], np.ndarray]]:
     """A reader for each array of `shape` in the whole weights file that `store` is part of."""
     found: list[Callable[[], np.ndarray]] = []

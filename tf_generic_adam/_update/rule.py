@@ -83,11 +83,9 @@ def adam(
 def moving_average(old: Tensor, new: Tensor, one_minus_beta: Tensor) -> Tensor:
     """β·old + (1 − β)·new, exact for β = 0 and without ever forming a β near 1."""
     is_slow = one_minus_beta < 0.5
-    keep, drop = (
-        xp.where(is_slow, 1.0, 1.0 - one_minus_beta),
-        xp.where(is_slow, one_minus_beta, 0.0),
-    )
-    return keep * old + (one_minus_beta * new - drop * old)
+    keep = xp.where(is_slow, 1.0, 1.0 - one_minus_beta)
+    drop = xp.where(is_slow, -one_minus_beta, 0.0)
+    return xp.multiply_add(keep, old, xp.multiply_add(drop, old, one_minus_beta * new))
 
 
 class _Plain:
