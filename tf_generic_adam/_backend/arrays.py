@@ -67,8 +67,8 @@ class Arrays:
     float16_bits: Unary
     float16_of_bits: Unary
     reshape: Callable[[Tensor, Sequence[int]], Tensor]
-    # The int32 tensor start, start + 1, … in a shape: (shape, start).
-    count_from: Callable[[Shape, Tensor], Tensor]
+    # The int32 tensor start, start + 1, … in a shape: (shape, start, whether it is for a tile).
+    count_from: Callable[[Shape, Tensor, bool], Tensor]
     # These work along the first axis. `split` takes the lengths of the parts.
     take: Callable[[Tensor, Tensor], Tensor]
     concat: Callable[[Sequence[Tensor]], Tensor]
@@ -78,10 +78,11 @@ class Arrays:
 
 
 def count_by_constants(xp: Arrays, shape: Shape, start: Tensor) -> Tensor:
-    """`count_from` for XLA, as a sum of short constants that are broadcast.
+    """`count_from` for XLA on a GPU, as a sum of short constants that are broadcast.
 
     An `arange` becomes XLA's `iota`, and so does a constant 0, k, 2k, … Around an `iota`, XLA
-    keeps the conditional of a `LossScaleOptimizer`, which copies the whole state.
+    keeps the conditional of a `LossScaleOptimizer`, which copies the whole state. A CPU gets the
+    `iota`, since it would look these constants up value by value.
     """
 
     def multiples(length: int, stride: int, offset: Tensor) -> Tensor:

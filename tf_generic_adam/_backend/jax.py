@@ -11,7 +11,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from tf_generic_adam._backend import jax_sharding
-from tf_generic_adam._backend.arrays import call_one
+from tf_generic_adam._backend.arrays import call_one, count_by_constants
 from tf_generic_adam._backend.numpy import arrays_like_numpy
 from tf_generic_adam._backend.runtime import Context, Function, Runtime
 from tf_generic_adam._compat.optimizer import HAS_LAYOUTS
@@ -24,10 +24,18 @@ def _cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], 
     return choose(condition, if_true, if_false)
 
 
+def _count_from(shape: Shape, start: Tensor, is_tile: bool) -> Tensor:
+    if BackendRuntime().is_on_cpu(cast(Variable, None)):
+        return _LIKE_NUMPY.count_from(shape, start, is_tile)
+    return count_by_constants(_LIKE_NUMPY, shape, start)
+
+
+_LIKE_NUMPY = arrays_like_numpy(
+    jnp, lambda: str(jax.dtypes.canonicalize_dtype("float64")), jax.ops.segment_sum
+)
 ARRAYS = dataclasses.replace(
-    arrays_like_numpy(
-        jnp, lambda: str(jax.dtypes.canonicalize_dtype("float64")), jax.ops.segment_sum
-    ),
+    _LIKE_NUMPY,
+    count_from=_count_from,
     cond=_cond,
     barrier=jax.lax.optimization_barrier,
 )

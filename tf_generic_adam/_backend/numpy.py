@@ -1,12 +1,13 @@
 """Keras' NumPy backend, which can load a model but has no gradients to train it with."""
 
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from tf_generic_adam._backend.arrays import Arrays, count_by_constants
+from tf_generic_adam._backend.arrays import Arrays
 from tf_generic_adam._backend.runtime import Runtime
 
 
@@ -14,7 +15,7 @@ def arrays_like_numpy(
     module: ModuleType, precise_dtype: Callable[[], str], segment_sum: Callable[..., Any]
 ) -> Arrays:
     """The array functions of NumPy, or of a module with its interface."""
-    arrays: Arrays = Arrays(
+    return Arrays(
         precise_dtype=precise_dtype,
         index_dtype="int32",
         abs=module.abs,
@@ -39,14 +40,15 @@ def arrays_like_numpy(
         float16_bits=lambda x: module.asarray(x).view("int16").astype("int32"),
         float16_of_bits=lambda x: module.asarray(x, "int16").view("float16"),
         reshape=module.reshape,
-        count_from=lambda shape, start: count_by_constants(arrays, shape, start),
+        count_from=lambda shape, start, _: (
+            module.arange(math.prod(shape), dtype="int32").reshape(shape) + start
+        ),
         take=lambda x, indices: x[indices],
         concat=module.concatenate,
         split=lambda x, lengths: module.split(x, np.cumsum(lengths[:-1], dtype=int)),
         stack=module.stack,
         unstack=lambda x: [x[i] for i in range(x.shape[0])],
     )
-    return arrays
 
 
 ARRAYS = arrays_like_numpy(np, lambda: "float64", lambda x, i, length: np.bincount(i, x, length))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import os
 import platform
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -21,7 +22,7 @@ from tf_generic_adam._backend.tensorflow_dtypes import any_dtype
 from tf_generic_adam._backend.tiling import Record, Tiling, Workload, at_once, map_record
 from tf_generic_adam._compat import tensorflow as compat
 from tf_generic_adam._saving.slices import sent
-from tf_generic_adam._types import Gradient, Operand, Rows, Tensor, TensorLike, Variable
+from tf_generic_adam._types import Gradient, Operand, Rows, Shape, Tensor, TensorLike, Variable
 from tf_generic_adam._variables import is_overwritten, working_dtype
 
 # Tiles use one core for a variable, and are as quick as about this many cores without them.
@@ -53,6 +54,13 @@ def _where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
     return tf.where(condition, x, y)
 
 
+def _count_from(shape: Shape, start: Tensor, is_tile: bool) -> Tensor:
+    # A kernel cannot see its device. But only a CPU has tiles, and has them for all that is large.
+    if is_tile:
+        return tf.reshape(tf.range(math.prod(shape)) + start, shape)
+    return count_by_constants(ARRAYS, shape, start)
+
+
 ARRAYS: Arrays = Arrays(
     precise_dtype=lambda: "float32" if _has_plugin_gpu() else "float64",
     index_dtype="int64",
@@ -82,7 +90,7 @@ ARRAYS: Arrays = Arrays(
     float16_bits=lambda x: tf.cast(tf.bitcast(x, tf.int16), tf.int32),
     float16_of_bits=lambda x: tf.bitcast(tf.cast(x, tf.int16), tf.float16),
     reshape=tf.reshape,
-    count_from=lambda shape, start: count_by_constants(ARRAYS, shape, start),
+    count_from=_count_from,
     take=tf.gather,
     concat=lambda tensors: tf.concat(tensors, 0),
     split=tf.split,
@@ -332,7 +340,9 @@ class BackendRuntime(Runtime):
         cores = workload.share * (threads := _threads())
         if not workload.is_quantized:
             return at_once if cores > CORES_THAT_TILES_REPLACE else tilings.in_tiles
-        return tilings.in_shared_tiles(threads) if cores > 1.5 else tilings.in_tiles
+        # Shared tiles take more passes, which matter less where there is more to compute.
+        pays = cores > (1.5 if workload.has_8_bits else 2)
+        return tilings.in_shared_tiles(threads) if pays else tilings.in_tiles
 
     def row_tiling(self, variable: Variable, jit: bool) -> Tiling:
         pays = jit and self.is_on_cpu(variable) and compat.CAN_BE_ONE_KERNEL

@@ -32,7 +32,7 @@ from tf_generic_adam._types import Tensor, present
 TILE_VALUES = 256 if CAN_BE_ONE_KERNEL else 8192
 # What a tile has beyond a multiple of this is computed one value at a time.
 VECTOR_VALUES = 16
-SHARED_TILE_VALUES_PER_THREAD = 2**18
+SHARED_TILE_VALUES_PER_THREAD = 2**17
 
 
 @functools.cache
@@ -53,10 +53,7 @@ def in_tiles(
     # A tile holds whole rows of a mask that has one entry for each row.
     width = 1 if operands.mask is None else math.prod(whole) // math.prod(operands.mask.shape)
     length = math.prod(whole) // width
-    height = _height(length, width)
-    if threads > 1:
-        tiles = math.ceil(length * width / (threads * SHARED_TILE_VALUES_PER_THREAD))
-        height = math.ceil(length / tiles)
+    height = _height(length, width) if threads == 1 else _shared_height(length, width, threads)
     arrays, operands = map_record(_flattened, arrays), map_record(_flattened, operands)
 
     def tile(turn: Tensor | int) -> tuple[Tensor, Operands]:
@@ -112,6 +109,14 @@ def _height(length: int, width: int) -> int:
     ideal = min(length, math.ceil(TILE_VALUES / width))
     heights = range(math.ceil(ideal / 4), min(length, 4 * ideal) + 1)
     return min(heights, key=lambda n: (n * width % VECTOR_VALUES, length % n > 0, abs(n - ideal)))
+
+
+def _shared_height(length: int, width: int, threads: int) -> int:
+    """The rows in a shared tile. Unless the threads divide it, XLA computes value by value."""
+    tiles = max(2, math.ceil(length * width / (threads * SHARED_TILE_VALUES_PER_THREAD)))
+    # XLA may use fewer threads than there are, so this has many divisors.
+    unit = threads * 240 // math.gcd(threads * 240, width)
+    return min(length, math.ceil(length / tiles / unit) * unit)
 
 
 def _loop(

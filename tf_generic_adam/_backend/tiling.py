@@ -35,6 +35,8 @@ class Workload(NamedTuple):
     share: float
     # Whether its state is stored in fewer bits than the kernel computes with.
     is_quantized: bool
+    # Whether that is in 8 bits, which take the most arithmetic.
+    has_8_bits: bool = False
 
 
 # Gives new values for some entries of a record, and None for the others.

@@ -64,7 +64,7 @@ def _take(x: Any, indices: Any) -> Tensor:
     return x[indices] if indices.ndim else x.index_select(0, indices).squeeze(0)
 
 
-def _count_from(shape: Shape, start: Any) -> Tensor:
+def _count_from(shape: Shape, start: Any, is_tile: bool) -> Tensor:
     return (
         torch.arange(math.prod(shape), dtype=torch.int32, device=start.device).view(shape) + start
     )

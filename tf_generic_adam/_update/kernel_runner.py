@@ -153,7 +153,8 @@ class KernelRunner(NamedTuple):
         share = block.sizes[0] / self.slot_variables.layout.values
         slots = self.slot_variables.slots[block]
         is_quantized = bool(entries_of((slots.momentum_and_velocity, slots.weights_remainder)))
-        return self.runtime.tiling(weight, Workload(share, is_quantized), jit)
+        workload = Workload(share, is_quantized, self.settings.state_dtype == "int8")
+        return self.runtime.tiling(weight, workload, jit)
 
 
 @functools.cache

@@ -215,7 +215,7 @@ def _counters(like: Tensor, operands: Operands, args: KernelArgs) -> Tensor:
     start = xp.cast(present(args.step), "int32") * quantize.COUNTS_PER_UPDATE
     if operands.rows is not None:
         rows = xp.reshape(xp.cast(operands.rows, "int32"), [-1] + [1] * len(shape[1:]))
-        return rows * math.prod(shape[1:]) + xp.count_from(shape[1:], start)
+        return rows * math.prod(shape[1:]) + xp.count_from(shape[1:], start, False)
     if operands.first_row is not None:
         start = start + operands.first_row * math.prod(shape[1:])
-    return xp.count_from(shape, start)
+    return xp.count_from(shape, start, operands.first_row is not None)
