@@ -3,7 +3,16 @@
 import keras
 import numpy as np
 import pytest
-from helpers import apply, compiled_apply, small_model, train, value, variables
+from helpers import (
+    apply,
+    assert_close,
+    batches,
+    compiled_apply,
+    small_model,
+    train,
+    value,
+    variables,
+)
 from reference import Reference
 
 from tf_generic_adam import GenericAdam
@@ -131,3 +140,16 @@ def test_a_remainder_changes_its_width_with_the_state_dtype(saved, loaded, tmp_p
     other.optimizer.build(other.trainable_variables)
     other.load_weights(tmp_path / "model.weights.h5")
     np.testing.assert_allclose(true_kernel(other), true_kernel(model), rtol=2**-15)
+
+
+@pytest.mark.parametrize("dtype", SPACING)
+def test_swapping_the_averages_in_and_out_changes_no_bit(dtype):
+    model = small_model(GenericAdam(0.05, use_ema=True), dtype)
+    model.train_on_batch(*batches(1)), model.train_on_batch(*batches(1, 1))
+    averages = model.optimizer._state.slot_variables.averages
+    weights_before, averages_before = ([*map(value, each)] for each in (model.weights, averages))
+    swap = keras.callbacks.SwapEMAWeights()
+    swap.set_model(model)
+    for expected in (averages_before, weights_before):
+        swap._swap_variables()
+        assert_close(model.weights, expected, tolerance=0)

@@ -6,7 +6,15 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_close, assert_same, ignore_missing_gradients, native, small_model, train
+from helpers import (
+    assert_close,
+    assert_same,
+    batches,
+    ignore_missing_gradients,
+    native,
+    small_model,
+    train,
+)
 from reference import Sparse
 from scenarios import Scenario
 
@@ -103,3 +111,12 @@ def test_optimizer_from_outside_the_scope(strategy):
     optimizer = GenericAdam()
     with strategy.scope(), pytest.raises(ValueError, match="strategy.scope"):
         optimizer.build(small_model().trainable_variables)
+
+
+def test_16_bit_averages_are_swapped_exactly_on_each_replica(strategy):
+    with strategy.scope():
+        models = [small_model(GenericAdam(0.05, use_ema=True), "bfloat16") for _ in range(2)]
+    for model, callbacks in zip(models, ([keras.callbacks.SwapEMAWeights()], [])):
+        train(model, 3, epochs=2, validation_data=batches(1), callbacks=callbacks)
+    assert_same(models[0].weights, models[1].weights)
+    assert_mirrored(models[0].weights)

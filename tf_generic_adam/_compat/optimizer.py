@@ -42,6 +42,10 @@ def show_variables(
     vars(optimizer)["_trainable_variables"] = weights
     if averages is not None:
         vars(optimizer)["_model_variables_moving_average"] = averages
+    if averages is not None and keras.backend.backend() == "tensorflow" and not optimizer.built:
+        from tf_generic_adam._compat.swap import SwapsExactly
+
+        vars(optimizer)["_distribution_strategy"] = SwapsExactly(optimizer._distribution_strategy)
 
 
 def tracked_variables(optimizer: keras.Optimizer) -> list[Variable]:
