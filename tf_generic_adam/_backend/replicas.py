@@ -21,9 +21,11 @@ def sum_over_replicas(values: Any) -> Any:
     flat = tf.nest.flatten(values)
     buckets: dict[object, dict[int, tf.Tensor]] = collections.defaultdict(dict)
     for i, value in enumerate(flat):
+        if value is None or _has_no_values(value):
+            continue
         if isinstance(value, tf.IndexedSlices):
             flat[i] = _joined_slices(value)
-        elif value is not None:
+        else:
             sent = _widened(value)
             is_large = (sent.shape.num_elements() or 0) > _BUCKETED_VALUES
             buckets[i if is_large else sent.dtype.name][i] = sent
@@ -48,6 +50,12 @@ def stack_over_replicas(value: tf.Tensor) -> tf.Tensor:
     context = tf.distribute.get_replica_context()
     own = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync)
     return sum_over_replicas(tf.cast(own, value.dtype)[(..., *[None] * value.shape.rank)] * value)
+
+
+def _has_no_values(value: tf.Tensor | tf.IndexedSlices) -> bool:
+    """Whether it is empty on every replica. A collective would crash on it."""
+    shape = value.values.shape[1:] if isinstance(value, tf.IndexedSlices) else value.shape
+    return bool(shape.num_elements() == 0)
 
 
 def _joined_slices(own: tf.IndexedSlices) -> tf.IndexedSlices:
