@@ -20,7 +20,8 @@ if keras.backend.backend() == "tensorflow":
     )
 
 # `gpu_bytes` needs XLA's GPU compiler, and runs only when it is named. The others are scripts.
-collect_ignore = ["gpu_bytes", "sharded_runs.py", "steady.py", "torch_only/two_ranks.py"]
+collect_ignore = ["gpu_bytes", "sharded_runs.py", "steady.py"]
+collect_ignore += ["tensorflow_only/scheduler.py", "torch_only/two_ranks.py"]
 collect_ignore += [f"{x}_only" for x in ("tensorflow", "torch") if x != keras.backend.backend()]
 # What a sample never leaves out.
 ALWAYS = ("test_released_files.py", "test_private_names.py", "test_distribute_private.py")
