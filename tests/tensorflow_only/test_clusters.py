@@ -85,7 +85,7 @@ def test_sigterm_to_any_task_or_to_all_loses_no_round(kind, tasks, tmp_path):
     assert kind != "ps" or codes[4:] == [[3, 3, 3, 143], [1, 1, 1, 143]]
     assert [int(n) for n in re.findall(r"round (\d+)\.", output)] == [*range(1, 41)]
     assert output.count("own handler of") == 2 + tasks and "no longer" not in output
-    assert kind != "ps" or "Finding the place in the data" in output
+    assert kind != "ps" or "finding the place in the data" in output
     assert_unbroken(tmp_path)
     history, evaluated = json.loads((tmp_path / "results.json").read_text())
     model, losses = long_run.unbroken()
