@@ -4,6 +4,7 @@ import os
 import re
 import string
 
+import h5py
 import numpy as np
 import pytest
 from exports import Server, inputs_of
@@ -76,6 +77,10 @@ def test_the_manual_resumes_a_task(folder, monkeypatch):
 
 def test_it_learns_in_7_bytes_a_weight(folder):
     tuned, _ = finetune(folder, "run", "--dtype=bfloat16")
-    assert {weight.dtype for weight in tuned.weights} == {"bfloat16"}
+    # KerasHub has loaded it as float32, but the file shows what was trained.
+    with h5py.File(folder / "run/model/model.weights.h5") as file:
+        sizes = set()
+        file.visititems(lambda _, x: sizes.add(x.dtype.itemsize) if hasattr(x, "dtype") else None)
+    assert sizes == {2}
     line = ["the cat sat"]
     assert tuned.evaluate(line)[0] < load(folder / "tiny").evaluate(line)[0] - 0.5
