@@ -54,7 +54,7 @@ def test_an_update_reads_nothing_back_and_uploads_nothing(options, compiled, mon
     monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
     monkeypatch.setattr(torch_compile, "_compiled", {})
     # Reading a meta tensor raises, so the constructor cannot sample the schedules.
-    monkeypatch.setattr("tf_generic_adam._options.values._sample_steps", lambda _: [])
+    monkeypatch.setattr("tf_generic_adam._options.values.sample_steps", lambda _: [])
     # Under plain "meta", Keras would show a variable on the CPU as a meta tensor too.
     with keras.device("meta:0"):
         weights = [keras.Variable("zeros", shape, name=f"w{i}") for i, shape in enumerate(SHAPES)]
